@@ -1,0 +1,1 @@
+"""The HTTP API: routes, authentication and streaming. It holds no logic of its own."""

@@ -1,0 +1,66 @@
+"""The application: its routes, and how each kind of error is answered."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from ..models.errors import HutchError, InvalidError, NotFoundError
+from ..models.requests import explain
+from ..operations.status import VERSION
+from ..telemetry.logs import log
+from .replies import Json, problem
+from .routes import files, node, pools, processes, sandboxes
+
+_PROBLEM = {
+    "description": "An RFC 9457 problem. Its `code` names the kind.",
+    "content": {"application/problem+json": {}},
+}
+
+
+def make_app() -> FastAPI:
+    app = FastAPI(
+        title="Hutch",
+        version=VERSION,
+        openapi_url="/api/v1/openapi.json",
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": _PROBLEM, "5XX": _PROBLEM},
+        exception_handlers={
+            HutchError: _refused,
+            RequestValidationError: _invalid,
+            HTTPException: _unroutable,
+            Exception: _crashed,
+        },
+    )
+    # Routes are tried in order, so the busiest come first.
+    for module in (processes, sandboxes, files, pools):
+        app.include_router(module.router, prefix="/api/v1")
+    app.include_router(node.router)
+    return app
+
+
+async def _refused(request: Request, error: HutchError) -> Response:
+    if error.status >= 500:
+        log.warning("request failed", path=request.scope["path"], error=str(error))
+    return problem(error)
+
+
+async def _invalid(request: Request, error: RequestValidationError) -> Response:
+    if isinstance(error.body, bytes):
+        return problem(InvalidError("Send the body as JSON, with `Content-Type: application/json`."))
+    return problem(InvalidError(explain(error.errors())))
+
+
+async def _unroutable(request: Request, error: HTTPException) -> Response:
+    refusal = (NotFoundError if error.status_code == 404 else InvalidError)(
+        "The body is not JSON, or is nested too deeply."
+        if error.status_code == 400
+        else f"There is no route {request.method} {request.scope['path'][:200]}."
+    )
+    refusal.status = error.status_code
+    return Json(refusal.to_problem(), error.status_code, error.headers, "application/problem+json")
+
+
+async def _crashed(request: Request, error: Exception) -> Response:
+    return problem(HutchError(f"The daemon hit a bug ({type(error).__name__}). Its log has the details."))

@@ -1,0 +1,94 @@
+"""What every request passes first: who it is from, how often, and how large."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..models.errors import AuthError, HutchError, InvalidError, RateLimitedError, TooLargeError
+from ..models.requests import MAX_BODY
+from ..models.units import format_size
+from ..sandboxes.service import DEFAULT_PROJECT
+from ..store.tokens import digest
+from .context import Node
+from .replies import problem
+
+_PUBLIC = {"/healthz"}
+_UPLOADS = ("/files/content", "/files/tree")
+_STALL_SECONDS = 300
+_BURST_SECONDS = 2
+
+
+@dataclass
+class _Allowance:
+    left: float
+    at: float
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, node: Node, projects_by_digest: dict[str, str], rate: int) -> None:
+        self._app, self._node, self._projects, self._rate = app, node, projects_by_digest, rate
+        self._allowances: dict[str | None, _Allowance] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        try:
+            project = self._identify(scope, headers.get(b"authorization", b""))
+            self._spend(project)
+            if project is None and scope["path"] not in _PUBLIC:
+                raise AuthError("Send `Authorization: Bearer TOKEN`. The first token is in $HUTCH_HOME/token.")
+            if scope["method"] == "PUT" and scope["path"].endswith(_UPLOADS):
+                receive = _with_deadline(receive)
+            elif b"content-length" in headers or b"transfer-encoding" in headers:
+                receive = await _whole_body(receive, int(headers.get(b"content-length", 0)))
+        except HutchError as error:
+            await problem(error)(scope, receive, send)
+        else:
+            scope["node"], scope["project"] = self._node, project
+            await self._app(scope, receive, send)
+
+    def _identify(self, scope: Scope, authorization: bytes) -> str | None:
+        # Only a Unix socket has no port, and only root can open ours.
+        if scope["server"] and scope["server"][1] is None:
+            return DEFAULT_PROJECT
+        scheme, _, token = authorization.partition(b" ")
+        return self._projects.get(digest(token.strip())) if scheme.lower() == b"bearer" else None
+
+    def _spend(self, project: str | None) -> None:
+        """Callers without a token share one allowance, so they cannot use up anybody else's."""
+        now, burst = time.monotonic(), self._rate * _BURST_SECONDS
+        allowance = self._allowances.setdefault(project, _Allowance(burst, now))
+        allowance.left, allowance.at = min(allowance.left + (now - allowance.at) * self._rate, burst), now
+        if allowance.left < 1:
+            raise RateLimitedError(f"The limit is {self._rate} requests a second.")
+        allowance.left -= 1
+
+
+def _with_deadline(receive: Receive) -> Receive:
+    async def receive_in_time() -> Message:
+        try:
+            async with asyncio.timeout(_STALL_SECONDS):
+                return await receive()
+        except TimeoutError:
+            raise InvalidError(f"No more of the request's body came for {_STALL_SECONDS} s.") from None
+
+    return receive_in_time
+
+
+async def _whole_body(receive: Receive, announced: int) -> Receive:
+    body = bytearray()
+    next_part = _with_deadline(receive)
+    while max(announced, len(body)) <= MAX_BODY:
+        message = await next_part()
+        if message["type"] != "http.request":
+            raise InvalidError("The request ended before its body did.")
+        body += message.get("body", b"")
+        if not message.get("more_body") and len(body) <= MAX_BODY:
+            unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+            async def replay(unread: list[Message] = unread) -> Message:
+                return unread.pop() if unread else await receive()
+
+            return replay
+    raise TooLargeError(f"The request's body is over the limit of {format_size(MAX_BODY)}.")

@@ -1,0 +1,33 @@
+"""Warm pools."""
+
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+
+from ...models.records import PoolInfo
+from ...models.requests import SetPool
+from ..context import project, service
+from ..replies import Json, done
+
+router = APIRouter(prefix="/pools", tags=["pools"])
+
+
+@dataclass
+class PoolList:
+    pools: list[PoolInfo]
+
+
+@router.get("", response_model=PoolList)
+async def list_pools(request: Request) -> Response:
+    return Json(PoolList(service(request).pools.describe(project(request))))
+
+
+@router.put("/{image}", response_model=PoolInfo)
+async def set_pool(request: Request, image: str, pool: SetPool) -> Response:
+    return Json(await service(request).pools.resize(project(request), image, pool.size))
+
+
+@router.delete("/{image}", status_code=204)
+async def remove_pool(request: Request, image: str) -> Response:
+    await service(request).pools.resize(project(request), image, 0)
+    return done()

@@ -1,0 +1,100 @@
+"""Options that several commands share."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import NoReturn
+
+from ..models.errors import InvalidError
+from ..sdk.sandbox import Options
+
+OWN_ERROR = 125
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InvalidError(f"{message}. See `{self.prog} --help`.")
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def add_sandbox(self, optional: bool = False) -> None:
+        self.add_argument("sandbox", nargs="?" if optional else None, help="its name, id or the start of its id")
+
+    def add_tags(self, help: str) -> None:
+        self.add_argument("--tag", action="append", default=[], metavar="KEY=VALUE", help=help)
+
+    def add_environment(self) -> None:
+        add = self.add_argument
+        add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]", help="set a variable, or pass yours")
+        add("--env-file", action="append", default=[], metavar="FILE", help="read NAME=VALUE lines")
+
+    def add_creation(self) -> None:
+        add = self.add_argument
+        add("--name", help="a name to use in place of the id")
+        self.add_tags("a tag to find it by")
+        add("--image", help="default: base")
+        add("--runtime", help="default: gvisor")
+        add("--cpus", type=float, metavar="N", help="CPU limit, in cores")
+        add("-m", "--memory", metavar="SIZE", help="memory limit, such as 512M")
+        add("--disk", metavar="SIZE", help="disk limit, such as 20G")
+        add("--processes", type=int, metavar="N", help="limit on processes and threads")
+        add("--ttl", metavar="DURATION", help="destroy it after this long, such as 1h30m")
+
+    def add_process(self) -> None:
+        self.add_environment()
+        self.add_argument("-w", "--workdir", metavar="DIR", help="default: /workspace")
+        self.add_argument("-u", "--user", metavar="USER[:GROUP]", help="default: root")
+
+    def add_command(self) -> None:
+        self.add_process()
+        add = self.add_argument
+        add("-i", "--interactive", action="store_true", help="pass standard input on")
+        add("-t", "--tty", action="store_true", help="give the command a terminal")
+        add("--timeout", metavar="DURATION", help="kill the command and its descendants after this long")
+        add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+
+
+def without_separator(words: list[str]) -> list[str]:
+    return words[1:] if words[:1] == ["--"] else words
+
+
+def creation_options(options: argparse.Namespace) -> Options:
+    return Options(
+        image=options.image,
+        runtime=options.runtime,
+        cpus=options.cpus,
+        memory=options.memory,
+        disk=options.disk,
+        processes=options.processes,
+        ttl=options.ttl,
+        tags=tags_of(options),
+    )
+
+
+def tags_of(options: argparse.Namespace) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for tag in options.tag:
+        key, equals, value = tag.partition("=")
+        if not equals:
+            raise InvalidError(f"--tag takes KEY=VALUE, not {tag!r}.")
+        if tags.setdefault(key, value) != value:
+            raise InvalidError(f"--tag has two values for {key!r}.")
+    return tags
+
+
+def environment_of(options: argparse.Namespace) -> dict[str, str]:
+    """A name without a value takes this process's own, if it has one."""
+    given: dict[str, str | None] = {}
+    for file in options.env_file:
+        from .env_file import read_env_file  # Not at the top: most commands have no use for it.
+
+        given |= read_env_file(Path(file))
+    for assignment in options.env:
+        name, equals, text = assignment.partition("=")
+        given[name] = text if equals else None
+    values = {name: os.environ.get(name) if value is None else value for name, value in given.items()}
+    return {name: value for name, value in values.items() if value is not None}

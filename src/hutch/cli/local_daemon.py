@@ -1,0 +1,48 @@
+"""The daemon of this machine's home."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from ..models.errors import HostError, UnreachableError
+from ..sdk.endpoint import Endpoint
+from .arguments import OWN_ERROR
+
+
+def is_running(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.connect(path)
+        except PermissionError:
+            raise UnreachableError(
+                "Only root can use this machine's daemon. Use sudo, or set HUTCH_URL and HUTCH_TOKEN."
+            ) from None
+        except OSError:
+            return False
+    return True
+
+
+def ensure_daemon() -> None:
+    """Starts the home's daemon, setting the host up first, unless it is running or HUTCH_URL names another."""
+    path = Endpoint.find().socket
+    if path and not is_running(path):
+        import subprocess  # Not at the top: it would slow every command.
+
+        # The daemon must not hold this process's pipes, or whoever reads them would wait for ever.
+        if subprocess.run(
+            _command("serve", "--detach"), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        ).returncode:
+            os._exit(OWN_ERROR)  # It has said why.
+
+
+def become(*arguments: str) -> NoReturn:
+    command = _command(*arguments)
+    os.execv(command[0], command)
+
+
+def _command(*arguments: str) -> list[str]:
+    if sys.platform != "linux":
+        raise HostError("The daemon runs on Linux. Set HUTCH_URL and HUTCH_TOKEN to reach one.")
+    # -P, or a module in the current directory, which may be the untrusted project, would be imported as root.
+    return [sys.executable, "-P", "-m", "hutch.daemon", *arguments]

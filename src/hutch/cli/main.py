@@ -1,0 +1,71 @@
+"""Picks the command and reports its errors. A command's module is imported only when it runs."""
+
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from ..models.errors import HutchError
+from .arguments import OWN_ERROR, Parser
+from .report import warn
+
+# Each command's module, and what it does. Its function has its name.
+COMMANDS = {
+    "run": ("running", "Run a command in a new sandbox, then destroy it"),
+    "create": ("sandboxes", "Create a sandbox and print its id"),
+    "ls": ("sandboxes", "List sandboxes"),
+    "inspect": ("sandboxes", "Show one sandbox"),
+    "history": ("sandboxes", "Show what has happened to a sandbox, or to all"),
+    "extend": ("sandboxes", "Set a sandbox's time to live, counted from now"),
+    "rm": ("sandboxes", "Destroy sandboxes"),
+    "exec": ("running", "Run a command in a sandbox"),
+    "shell": ("running", "Open a terminal in a sandbox, or in a temporary one"),
+    "attach": ("processes", "Go back to a terminal that was detached"),
+    "ps": ("processes", "List the commands that a sandbox runs and has run"),
+    "logs": ("processes", "Print a command's output"),
+    "kill": ("processes", "Signal a command and all its descendants"),
+    "cp": ("copying", "Copy a file or a tree into or out of a sandbox"),
+    "pool": ("pools", "Size the warm pools: set, ls or rm"),
+    "status": ("node", "Show how the daemon and its host stand"),
+    "serve": ("node", "Run the daemon"),
+    "shutdown": ("node", "Stop the daemon and empty its pools; sandboxes keep running"),
+    "setup": ("node", "Install and build what the daemon needs, without starting it"),
+    "doctor": ("node", "Check the host, and say how to fix what is wrong"),
+}
+
+
+def main() -> NoReturn:
+    try:
+        code = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # Whatever was reading the output, such as `head`, has had enough.
+        code = 128 + signal.SIGPIPE
+    except (HutchError, OSError) as error:
+        warn(str(error))
+        code = OWN_ERROR
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    # Not sys.exit: a thread may be blocked on standard input, and tearing the interpreter down takes time.
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def _dispatch(words: list[str]) -> int:
+    name = words[0] if words else "--help"
+    if name in ("-h", "--help", "help"):
+        commands = "".join(f"  {command:<10}{summary}\n" for command, (_, summary) in COMMANDS.items())
+        print(f"usage: hutch COMMAND [ARGUMENTS]\n\nSandboxes for AI agents.\n\n{commands}")
+        print("`hutch COMMAND --help` explains each.")
+        return 0
+    if name == "--version":
+        print("hutch", import_module("importlib.metadata").version("hutch"))
+        return 0
+    if name not in COMMANDS:
+        nearest = import_module("difflib").get_close_matches(name, COMMANDS, 1)
+        raise HutchError(
+            f"There is no command {name!r}. " + (f"Did you mean {nearest[0]!r}?" if nearest else "See `hutch --help`.")
+        )
+    module, summary = COMMANDS[name]
+    command = getattr(import_module(f".{module}", __package__), name)
+    return command(Parser(f"hutch {name}", description=f"{summary}."), words[1:]) or 0

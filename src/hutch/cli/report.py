@@ -1,0 +1,45 @@
+"""Prints what the daemon reports. Some of it is a guest's own text, which must not drive the user's terminal."""
+
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+
+from ..models.records import to_json
+from ..models.units import format_duration
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def warn(message: str) -> None:
+    print(f"hutch: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(to_json(value).decode())
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[" ".join(printable("-" if cell is None else str(cell)).split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    print_table([name.replace("_", " "), value] for name, value in fields.items() if value not in (None, ""))
+
+
+def relative(moment: datetime | None) -> str | None:
+    if moment is None:
+        return None
+    seconds = round((moment - datetime.now(UTC)).total_seconds())
+    return f"in {format_duration(seconds)}" if seconds > 0 else f"{format_duration(-seconds)} ago"
+
+
+def tag_list(tags: Mapping[str, str]) -> str:
+    return ",".join(f"{key}={value}" for key, value in tags.items())

@@ -1,0 +1,1 @@
+"""The daemon as a program: set-up, start and stop."""

@@ -1,0 +1,43 @@
+"""Users and groups of the image. Read from its files, since its NSS modules do not fit the agent's libc."""
+
+from .refusal import Refusal
+
+
+class Account:
+    def __init__(self, name: str, uid: int, gid: int, home: str, shell: str) -> None:
+        self.name, self.uid, self.gid, self.home, self.shell = name, uid, gid, home, shell
+
+    def groups(self) -> list[int]:
+        rows = _rows("/etc/group", 4)
+        return [self.gid, *(int(row[2]) for row in rows if self.name in row[3].split(","))]
+
+
+def find_account(user: str) -> Account:
+    """`user` is a name or a number, optionally followed by `:` and a group."""
+    name, _, group = user.partition(":")
+    for row in _rows("/etc/passwd", 7):
+        if name in (row[0], row[2]) and row[3].isdecimal():
+            account = Account(row[0], int(row[2]), int(row[3]), row[5] or "/", row[6] or "/bin/sh")
+            break
+    else:
+        uid = 0 if name == "root" else _number(name, "user")
+        account = Account(name, uid, uid, "/", "/bin/sh")
+    if group:
+        gids = [int(row[2]) for row in _rows("/etc/group", 4) if row[0] == group]
+        account.gid = gids[0] if gids else _number(group, "group")
+    return account
+
+
+def _number(text: str, what: str) -> int:
+    if not text.isdecimal() or int(text) >= 1 << 31:
+        raise Refusal("invalid", f"The sandbox has no {what} {text!r}.")
+    return int(text)
+
+
+def _rows(path: str, fields: int) -> list[list[str]]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            lines = file.read().decode(errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+    return [row for line in lines if len(row := line.split(":")) == fields and row[2].isdecimal()]

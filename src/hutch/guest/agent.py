@@ -1,0 +1,152 @@
+"""The calls that the daemon can make, by name."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from . import files, memory, system
+from .connection import Connection
+from .output import Spool
+from .processes import Processes
+from .reactor import Reactor
+from .tree import Tally
+from .tree.pack import measure, pack
+from .watches import Watches
+
+_KEPT_CHANGES = 1024
+_CHANGES: dict[str, Callable[..., None]] = {
+    name: getattr(files, name)
+    for name in ("mkdir", "rename", "copy", "remove", "symlink", "chmod", "chown", "truncate")
+}
+# Returned by a call that has sent its own RESULT, to save a packet.
+ANSWERED = object()
+
+
+class Agent:
+    """A call runs `do_<name>(connection, **arguments)`, and what that returns is its RESULT."""
+
+    def __init__(self, key: str, private_directory: int) -> None:
+        self.key = key
+        self.reactor = Reactor()
+        self._spool = Spool(private_directory)
+        self.processes = Processes(self.reactor, self._spool)
+        self._watches = Watches(self.reactor)
+        self._changes: dict[str, _Change] = {}
+
+    def do_ping(self, _: Connection) -> None:
+        pass
+
+    def do_claim(
+        self, _: Connection, new_key: str, metadata: dict[str, object], env: dict[str, str], limits: dict[str, int]
+    ) -> None:
+        system.assume_identity(metadata, limits["memory"], limits["processes"])
+        self._spool.memory_budget = min(limits["memory"] // 16, 32 << 20)
+        self._spool.disk_budget = limits["disk"] // 4
+        self.processes.forget_all()
+        self.processes.env = env
+        self.key = new_key
+
+    def do_free_memory(self, _: Connection, needed: int) -> object:
+        return memory.kill_largest(self.processes, needed)
+
+    def do_start(self, _: Connection, viewer: str | None, **start: Any) -> object:
+        process = self.processes.start(**start)
+        process.viewer_joined(viewer)
+        return process.describe()
+
+    def do_exec(self, connection: Connection, viewer: str | None, **start: Any) -> object:
+        return self.do_output(connection, self.processes.start(**start).id, 0, True, viewer)
+
+    def do_output(self, connection: Connection, id: str, offset: int, follow: bool, viewer: str | None) -> object:
+        process = self.processes.get(id)
+        process.viewer_joined(viewer)
+        for frames in process.follow(offset, follow):
+            connection.send(frames)
+        return ANSWERED
+
+    def do_process(self, _: Connection, id: str, wait: float) -> object:
+        process = self.processes.get(id)
+        process.wait(wait)
+        return process.describe()
+
+    def do_processes(self, _: Connection) -> object:
+        return [process.describe() for process in self.processes.all()]
+
+    def do_stdin(self, connection: Connection, id: str, writer: str, offset: int, close: bool) -> object:
+        data = b"".join(map(bytes, connection.body()))
+        return self.processes.get(id).write(writer, offset, data, close)
+
+    def do_signal(self, _: Connection, id: str, name: str) -> None:
+        self.processes.get(id).signal(signal.Signals[name])
+
+    def do_resize(self, _: Connection, id: str, rows: int, columns: int) -> None:
+        self.processes.get(id).resize(rows, columns)
+
+    def do_viewers(self, _: Connection) -> object:
+        return [(p.id, viewer) for p in self.processes.all() if not p.finished for viewer in list(p.viewers)]
+
+    def do_viewer_left(self, _: Connection, id: str, viewer: str, detached: bool) -> None:
+        self.processes.get(id).viewer_left(viewer, detached)
+
+    def do_stat(self, _: Connection, path: str, follow: bool) -> object:
+        return files.describe(_absolute(path), follow)
+
+    def do_list(self, _: Connection, path: str, cursor: str) -> object:
+        return files.list_directory(_absolute(path), cursor)
+
+    def do_measure(self, _: Connection, path: str) -> object:
+        return measure(_absolute(path))
+
+    def do_read(self, connection: Connection, path: str, offset: int, version: str | None) -> None:
+        _send_all(connection, files.read(_absolute(path), offset, version))
+
+    def do_write(self, connection: Connection, path: str, mode: int | None, user: str | None) -> None:
+        files.write(_absolute(path), connection.body(), mode, user)
+
+    def do_pack(self, connection: Connection, path: str) -> None:
+        _send_all(connection, pack(_absolute(path), Tally()))
+
+    def do_unpack(self, connection: Connection, path: str, name: str, user: str | None) -> object:
+        return files.unpack(_absolute(path), name, connection.body(), user)
+
+    def do_change(self, _: Connection, id: str, action: str, **arguments: Any) -> None:
+        """Makes a change once per `id`, so that a retry neither repeats it nor fails because of it."""
+        for name in arguments.keys() & {"path", "destination"}:
+            arguments[name] = _absolute(arguments[name])
+        with self.reactor.lock:
+            change = self._changes.setdefault(id, _Change())
+            if len(self._changes) > _KEPT_CHANGES:
+                del self._changes[next(iter(self._changes))]
+        change.make_once(lambda: _CHANGES[action](**arguments))
+
+    def do_watch(self, _: Connection, id: str, path: str, recursive: bool) -> None:
+        self._watches.open(id, _absolute(path), recursive)
+
+    def do_poll_watch(self, _: Connection, id: str, cursor: int) -> object:
+        return self._watches.poll(id, cursor)
+
+    def do_close_watch(self, _: Connection, id: str) -> None:
+        self._watches.close(id)
+
+
+class _Change:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._made = False
+
+    def make_once(self, make: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._made:
+                make()
+                self._made = True
+
+
+def _absolute(path: str) -> str:
+    return os.path.join(system.WORKSPACE, path)
+
+
+def _send_all(connection: Connection, pieces: Iterable[bytes | memoryview]) -> None:
+    for piece in pieces:
+        connection.send_data(piece)

@@ -1,0 +1,53 @@
+"""A command and all its descendants, tracked by a cgroup so that setsid and double forks do not escape."""
+
+import contextlib
+import os
+import signal
+import time
+
+from .system import GROUPS
+
+_KILL_SECONDS = 30.0
+
+
+class Family:
+    """Once empty it serves another command: that is cheaper than removing and making a cgroup."""
+
+    def __init__(self, number: int) -> None:
+        self._path = f"{GROUPS}/{number}"
+        os.mkdir(self._path, 0o700)
+
+    def enter(self) -> None:
+        """Whatever the calling thread starts from now on is born into this family."""
+        fd = os.open(f"{self._path}/tasks", os.O_WRONLY)
+        try:
+            os.write(fd, b"0")
+        finally:
+            os.close(fd)
+
+    def members(self) -> list[int]:
+        with open(f"{self._path}/cgroup.procs", "rb", buffering=0) as file:
+            return [pid for pid in map(int, file.read().split()) if pid > 1]
+
+    def signal(self, number: int) -> None:
+        send_signal(self.members(), number)
+
+    def kill(self) -> None:
+        """Returns once every member has exited."""
+        deadline = time.monotonic() + _KILL_SECONDS
+        # Stop them all first: each death would free a slot for a fork bomb to fill.
+        stopped: set[int] = set()
+        while (fresh := set(self.members()) - stopped) and time.monotonic() < deadline:
+            send_signal(list(fresh), signal.SIGSTOP)
+            stopped |= fresh
+        pause = 0.0005
+        while (members := self.members()) and time.monotonic() < deadline:
+            send_signal(members, signal.SIGKILL)
+            time.sleep(pause)
+            pause = min(pause * 2, 0.05)
+
+
+def send_signal(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)

@@ -1,0 +1,251 @@
+"""One command: its streams, its time limit and how it ended."""
+
+import contextlib
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from .family import Family, send_signal
+from .framing import BEAT_SECONDS, Kind, frame, json_frame, output_frame
+from .output import Output
+from .reactor import Reactor
+from .refusal import Refusal
+from .spawn import CannotExecute, Child, set_terminal_size
+
+_READ_SIZE = 1 << 16
+_LARGEST_PIPE = 1 << 20
+_HANGUP_SECONDS = 3.0
+_MAX_WRITERS = 4096
+
+
+class Process:
+    """Its state is guarded by the reactor's lock."""
+
+    def __init__(self, id: str, label: str, terminal: bool, output: Output, reactor: Reactor) -> None:
+        self.id, self.label, self.terminal, self.output = id, label, terminal, output
+        self.child = Child()
+        self.family: Family | None = None
+        self.viewers: set[str] = set()
+        self.oom_killed = False
+        self._reactor = reactor
+        self._changed = threading.Condition(reactor.lock)
+        self._started_at = time.time()
+        self._ended_at: float | None = None
+        self._status: int | None = None  # Negative for a signal.
+        self._timed_out = False
+        self._killers = 0
+        self._writing = threading.Lock()
+        self._written: dict[str, int] = {}
+
+    @property
+    def finished(self) -> bool:
+        """A killed command finishes only when its whole family has gone and its ports are free."""
+        return self._status is not None and not self._killers
+
+    def describe(self) -> dict[str, object]:
+        status = self._status if self.finished else None
+        return {
+            "id": self.id,
+            "command": self.label,
+            "pid": self.child.pid,
+            "pty": self.terminal,
+            "started_at": self._started_at,
+            "ended_at": self._ended_at if self.finished else None,
+            "exit_code": 128 - status if status and status < 0 else status,
+            "signal": -status if status and status < 0 else None,
+            "timed_out": self._timed_out,
+            "oom_killed": self.oom_killed,
+            "output_size": self.output.end,
+        }
+
+    def started(self, child: Child, family: Family, timeout: float | None) -> None:
+        self.child, self.family = child, family
+        for fd in child.outputs:
+            self._reactor.watch(fd, partial(self._read, fd))
+        if timeout is not None:
+            self._reactor.schedule(self._time_out, timeout)
+
+    def never_started(self, reason: CannotExecute) -> None:
+        self.output.append(Kind.STDOUT if self.terminal else Kind.STDERR, os.fsencode(str(reason)))
+        self.exited(reason.exit_code)
+
+    def exited(self, status: int) -> None:
+        # Take what the pipes hold now and wait for no more: a background child may keep them open for ever.
+        for fd in list(self.child.outputs):
+            budget = _LARGEST_PIPE
+            while budget > 0 and (size := self._read(fd)):
+                budget -= size
+        self._status, self._ended_at = status, time.time()
+        self._reactor.cancel(self._time_out)
+        self._reactor.cancel(self._kill_in_background)
+        self._changed.notify_all()
+        self._close_idle_stdin()
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.finished, seconds)
+
+    def follow(self, offset: int, follow: bool) -> Iterator[bytes]:
+        """Frames of output from `offset`, then a RESULT: at the command's end, or at once if not `follow`."""
+        if offset > self.output.end:
+            raise Refusal("invalid", f"Offset {offset} is past the end of the output ({self.output.end}).")
+        result: bytes | None = None
+        end = 0
+        while True:
+            with self._changed:
+                if follow and not result:
+                    self._changed.wait_for(partial(self._has_news, offset), BEAT_SECONDS)
+                if not result:
+                    end = self.output.end
+                    if self.finished or not follow:
+                        result = json_frame(Kind.RESULT, self.describe())
+                pieces = [piece for piece in self.output.read(offset) if piece[0] < end]
+            if not pieces and offset < end:
+                pieces = [(end, Kind.STDOUT, b"")]  # The rest was dropped: the jump in offset says so.
+            if pieces:
+                offset = pieces[-1][0] + len(pieces[-1][2])
+            frames = [output_frame(kind, start, data) for start, kind, data in pieces]
+            if result and offset >= end:
+                yield b"".join([*frames, result])
+                self.output.delivered = self.finished
+                return
+            yield b"".join(frames) or frame(Kind.BEAT)
+
+    def write(self, writer: str, offset: int, data: bytes, close: bool) -> dict[str, object]:
+        """Writes what `writer` has not yet written of `data`, which starts at `offset` of all that it sends.
+
+        Gives up after a while on a process that is not reading; the reply says how far the writer has got.
+        """
+        deadline = time.monotonic() + BEAT_SECONDS
+        if self._writing.acquire(timeout=BEAT_SECONDS):
+            try:
+                done = self._written.pop(writer, offset)
+                rest = memoryview(data)[max(done - offset, 0) :]
+                written = self._write(rest, deadline)
+                self._written[writer] = max(done, offset) + written
+                if len(self._written) > _MAX_WRITERS:
+                    del self._written[next(iter(self._written))]
+                if close and written == len(rest):
+                    self._end_input(deadline)
+            finally:
+                self._writing.release()
+                if self._status is not None:
+                    self._close_idle_stdin()
+        return {"offset": self._written.get(writer, offset), "closed": self.child.stdin is None}
+
+    def resize(self, rows: int, columns: int) -> None:
+        if not self.terminal:
+            raise Refusal("conflict", f"Process {self.id} has no terminal; start it with pty=True.")
+        with self._changed:
+            for master in self.child.outputs:
+                set_terminal_size(master, rows, columns)
+                # gVisor neither sends SIGWINCH nor tells the master which job is in the foreground.
+                send_signal(self._session(), signal.SIGWINCH)
+
+    def signal(self, number: int) -> None:
+        """Signals the whole family. After SIGKILL, returns once it has gone."""
+        with self._changed:
+            if not (family := self.family):
+                return
+            if number != signal.SIGKILL:
+                family.signal(number)
+                return
+            self._killers += 1
+        self._kill(family)
+
+    def viewer_joined(self, viewer: str | None) -> None:
+        if viewer and self.terminal:
+            self.viewers.add(viewer)
+
+    def viewer_left(self, viewer: str, detached: bool) -> None:
+        """Hangs the terminal up if its last viewer went without detaching."""
+        with self._changed:
+            last = self.viewers == {viewer}
+            self.viewers.discard(viewer)
+            if last and not detached and self._status is None:
+                session = self._session()
+                send_signal(session, signal.SIGHUP)
+                send_signal(session, signal.SIGCONT)
+                self._reactor.schedule(self._kill_in_background, _HANGUP_SECONDS)
+
+    def _has_news(self, offset: int) -> bool:
+        return self.finished or self.output.end > offset
+
+    def _session(self) -> list[int]:
+        session = []
+        for pid in self.family.members() if self.family else []:
+            with contextlib.suppress(ProcessLookupError):
+                if os.getsid(pid) == self.child.pid:
+                    session.append(pid)
+        return session
+
+    def _read(self, fd: int) -> int:
+        try:
+            data = os.read(fd, _READ_SIZE)
+        except BlockingIOError:
+            return 0
+        except OSError:  # A terminal's way of saying that the other end is closed.
+            data = b""
+        if data:
+            self.output.append(self.child.outputs[fd], data)
+            self._changed.notify_all()
+        else:
+            self.close_output(fd)
+        return len(data)
+
+    def close_output(self, fd: int) -> None:
+        del self.child.outputs[fd]
+        self._reactor.close(fd)
+
+    def _write(self, data: memoryview, deadline: float) -> int:
+        written = 0
+        while written < len(data) and self.child.stdin is not None and self._status is None:
+            try:
+                written += os.write(self.child.stdin, data[written:])
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    break
+                writable = select.poll()
+                writable.register(self.child.stdin, select.POLLOUT)
+                writable.poll(200)  # Short, to notice an exit while a child of the command holds the pipe.
+            except OSError:
+                self._close_stdin()
+        return written
+
+    def _end_input(self, deadline: float) -> None:
+        if self.terminal:
+            self._write(memoryview(b"\x04"), deadline)
+        else:
+            self._close_stdin()
+
+    def _close_idle_stdin(self) -> None:
+        """A writer that is busy closes it instead, as it leaves."""
+        if self._writing.acquire(blocking=False):
+            self._close_stdin()
+            self._writing.release()
+
+    def _close_stdin(self) -> None:
+        if self.child.stdin is not None:
+            os.close(self.child.stdin)
+            self.child.stdin = None
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self._kill_in_background()
+
+    def _kill_in_background(self) -> None:
+        if self.family:
+            threading.Thread(target=self._kill, args=[self.family], daemon=True).start()
+            self._killers += 1
+
+    def _kill(self, family: Family) -> None:
+        try:
+            family.kill()
+        finally:
+            with self._changed:
+                self._killers -= 1
+                self._changed.notify_all()

@@ -1,0 +1,84 @@
+"""The agent's entry point: accepts the daemon's connections and serves each on a thread of its own."""
+
+import contextlib
+import errno
+import json
+import os
+import socket
+import sys
+import threading
+from _operator import _compare_digest  # hmac's own, without the cost of loading OpenSSL
+from collections.abc import Callable
+
+from . import system
+from .agent import ANSWERED, Agent
+from .connection import Connection, Disconnected
+from .framing import AGENT_PORT, Kind, json_frame
+from .refusal import Refusal
+from .tree import TreeError
+
+
+def main() -> None:
+    # Listening first lets the daemon's connection wait in the queue while the rest starts.
+    listener = socket.create_server((os.environ["HUTCH_ADDRESS"], AGENT_PORT), backlog=1024)
+    daemon_address = os.environ["HUTCH_PEER"]
+    os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
+    os.close(null)
+    os.set_blocking(2, False)  # The console is a pipe that nobody reads until the sandbox ends.
+    agent = Agent(os.environ["HUTCH_KEY"], system.boot())
+    threading.stack_size(1 << 20)
+    _in_thread(agent.reactor.run)
+    _in_thread(agent.processes.reap)
+    print("hutch-agent: ready", file=sys.stderr)
+    while True:
+        with contextlib.suppress(OSError):
+            peer, (address, _) = listener.accept()
+            if address != daemon_address:
+                peer.close()
+                continue
+            try:
+                _in_thread(_serve, agent, Connection(peer))
+            except RuntimeError:  # No room for a thread; the daemon tries again.
+                peer.close()
+
+
+def _in_thread(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, daemon=True).start()
+
+
+def _serve(agent: Agent, connection: Connection) -> None:
+    with contextlib.closing(connection), contextlib.suppress(Disconnected):
+        while True:
+            kind, payload = connection.receive()
+            if kind != Kind.REQUEST:  # The rest of the body of a call that has failed.
+                continue
+            request = json.loads(payload)
+            if not _compare_digest(request["key"], agent.key):
+                return
+            try:
+                result = getattr(agent, f"do_{request['call']}")(connection, **request["arguments"])
+            except Disconnected:
+                raise
+            except Exception as error:
+                connection.send(json_frame(Kind.ERROR, _explain(error)))
+            else:
+                if result is not ANSWERED:
+                    connection.send(json_frame(Kind.RESULT, result))
+
+
+def _explain(error: Exception) -> dict[str, object]:
+    if isinstance(error, Refusal):
+        return {"code": error.code, "message": str(error)}
+    if isinstance(error, TreeError):
+        return {"code": "invalid", "message": str(error)}
+    if isinstance(error, OSError):
+        path = error.filename2 if error.errno == errno.EEXIST and error.filename2 else error.filename
+        return {
+            "code": "file",
+            "message": error.strerror or str(error),
+            "errno": errno.errorcode.get(error.errno or 0, "EINVAL"),
+            "path": os.fsdecode(path) if isinstance(path, str | bytes) else None,
+        }
+    with contextlib.suppress(OSError):
+        sys.excepthook(type(error), error, error.__traceback__)
+    return {"code": "internal", "message": f"The sandbox's agent failed: {error!r}"[:1000]}

@@ -1,0 +1,132 @@
+"""Starts a program as a login would: its own session, default signals, three descriptors, a clean environment."""
+
+import errno
+import fcntl
+import os
+import struct
+import subprocess
+import termios
+from contextlib import ExitStack
+
+from .accounts import Account, find_account
+from .framing import Kind
+from .refusal import Refusal
+from .system import WORKSPACE
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Child:
+    """A started program and the agent's ends of its streams, all non-blocking."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+        self.stdin: int | None = None
+        self.outputs: dict[int, Kind] = {}
+
+
+class CannotExecute(Exception):
+    """The program did not start, which a shell reports as a result: 127 if it is missing, or else 126."""
+
+    def __init__(self, program: str, error: OSError) -> None:
+        missing = error.errno == errno.ENOENT
+        super().__init__(f"hutch: {program}: {'command not found' if missing else error.strerror}\n")
+        self.exit_code = 127 if missing else 126
+
+
+def spawn(
+    command: str | list[str] | None,
+    cwd: str | None,
+    env: dict[str, str],
+    user: str | None,
+    stdin: bool,
+    terminal: list[int] | None,
+) -> Child:
+    """No `command` means the user's login shell. `terminal` is its rows and columns, if it gets one."""
+    account = find_account(user or "root")
+    directory = os.path.normpath(os.path.join(WORKSPACE, cwd or ""))
+    arguments = _arguments(command, account)
+    switch = bool(account.uid or account.gid)
+    child = Child()
+    with ExitStack() as ours, ExitStack() as theirs:
+        if terminal:
+            streams = _open_terminal(child, account, terminal, ours, theirs)
+        else:
+            streams = _open_pipes(child, account, stdin, ours, theirs)
+        try:
+            # Without a user or a terminal this is a vfork, several times faster than a fork under gVisor.
+            started = subprocess.Popen(
+                arguments,
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                cwd=directory,
+                env=_login_environment(account, bool(terminal)) | env,
+                start_new_session=True,
+                user=account.uid if switch else None,
+                group=account.gid if switch else None,
+                extra_groups=account.groups() if switch else None,
+                preexec_fn=_take_terminal if terminal else None,
+            )
+        except OSError as error:
+            if error.filename is None or error.errno in (errno.EAGAIN, errno.ENOMEM):
+                raise Refusal("conflict", f"The sandbox cannot start a process: {error.strerror}.") from error
+            if error.filename == directory != arguments[0]:
+                raise
+            raise CannotExecute(arguments[0], error) from error
+        started.returncode = 0  # The process table reaps it, so subprocess must not try to.
+        child.pid = started.pid
+        ours.pop_all()
+    return child
+
+
+def set_terminal_size(fd: int, rows: int, columns: int) -> None:
+    fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+
+def _arguments(command: str | list[str] | None, account: Account) -> list[str]:
+    if command is None:
+        return [account.shell, "-l"]
+    if isinstance(command, str):
+        return ["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", command]
+    return command
+
+
+def _login_environment(account: Account, terminal: bool) -> dict[str, str]:
+    names = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
+    return {"PATH": _PATH, "LANG": "C.UTF-8", **names, **({"TERM": "xterm-256color"} if terminal else {})}
+
+
+def _open_pipes(child: Child, account: Account, stdin: bool, ours: ExitStack, theirs: ExitStack) -> list[int]:
+    streams = [subprocess.DEVNULL]
+    if stdin:
+        streams[0], child.stdin = os.pipe()
+        _share(child.stdin, streams[0], account, ours, theirs)
+    for kind in (Kind.STDOUT, Kind.STDERR):
+        reader, writer = os.pipe()
+        _share(reader, writer, account, ours, theirs)
+        child.outputs[reader] = kind
+        streams.append(writer)
+    return streams
+
+
+def _open_terminal(child: Child, account: Account, size: list[int], ours: ExitStack, theirs: ExitStack) -> list[int]:
+    master, replica = os.openpty()
+    _share(master, replica, account, ours, theirs)
+    set_terminal_size(master, *size)
+    child.outputs[master] = Kind.STDOUT
+    child.stdin = os.dup(master)
+    ours.callback(os.close, child.stdin)
+    return [replica] * 3
+
+
+def _share(our_end: int, their_end: int, account: Account, ours: ExitStack, theirs: ExitStack) -> None:
+    ours.callback(os.close, our_end)
+    theirs.callback(os.close, their_end)
+    os.set_blocking(our_end, False)
+    if account.uid:  # Or the program could not open /dev/stdout.
+        os.fchown(their_end, account.uid, account.gid)
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)

@@ -1,0 +1,36 @@
+"""Where a daemon keeps its state. Clients need to know this too, to find its socket."""
+
+import os
+from pathlib import Path
+
+from .models.errors import HostError
+
+_LONGEST_SOCKET_PATH = 107
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "hutch.toml"
+        self.database = path / "hutch.db"
+        self.lock = path / "daemon.lock"
+        self.log = path / "daemon.log"
+        self.machines = path / "machines"
+        self.network = path / "network"
+        self.node = path / "node"
+        self.socket = path / "hutch.sock"
+        self.token = path / "token"
+        if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH:
+            raise HostError(f"{self.socket} is too long a path for a Unix socket. Choose a shorter HUTCH_HOME.")
+
+    @classmethod
+    def from_environment(cls) -> "Home":
+        return cls(_directory("HUTCH_HOME", "/var/lib/hutch"))
+
+
+def cache_directory() -> Path:
+    return _directory("HUTCH_CACHE", "/var/cache/hutch")
+
+
+def _directory(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser().resolve()

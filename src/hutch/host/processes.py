@@ -1,0 +1,68 @@
+"""Host processes, known by PID and start time together, since a PID alone may have been reused."""
+
+import asyncio
+import contextlib
+import os
+import select
+import signal
+from pathlib import Path
+
+from ..guest import libc
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class HostProcess:
+    def __init__(self, pid: int, started: str | None = None) -> None:
+        """Raises ProcessLookupError if it has gone, or if `pid` now belongs to one with another start time."""
+        self.pid = pid
+        self._fd = os.pidfd_open(pid)
+        self.started = _start_time(pid)
+        if not self.started or started not in (None, self.started):
+            os.close(self._fd)
+            raise ProcessLookupError(pid)
+
+    @property
+    def alive(self) -> bool:
+        exited = select.poll()
+        exited.register(self._fd, select.POLLIN)
+        return not exited.poll(0)
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._fd, signal.SIGKILL)
+
+    async def wait(self) -> int | None:
+        """Reaps it. The exit code is negative for a signal, and None if it was not this process's child."""
+        await readable(self._fd)
+        try:
+            result = os.waitid(os.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG)
+        except ChildProcessError:
+            return None
+        return result and (result.si_status if result.si_code == os.CLD_EXITED else -result.si_status)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+async def readable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+
+
+def become_subreaper() -> None:
+    """Sandboxes then become this process's children, so it learns how they ended."""
+    libc.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _start_time(pid: int) -> str | None:
+    try:
+        ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{ticks}"

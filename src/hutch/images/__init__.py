@@ -1,0 +1,1 @@
+"""Root file systems, and the agent that runs on them."""

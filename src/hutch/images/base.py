@@ -1,0 +1,91 @@
+"""The base image: Debian with Python, pip, git, curl, bash and a non-root user."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..guest.system import PRIVATE, TMP_PLACEHOLDER, WORKSPACE
+from ..host import packages, programs
+from ..host.cache import Cache, content_key
+from ..host.config import Setup
+from ..host.progress import step
+from . import interpreter
+
+NAME = "base"
+# Raise this with any change to what is built, here or in `interpreter`.
+_RECIPE = "1"
+_PACKAGES = "python3 python3-pip python3-venv python-is-python3 git curl ca-certificates procps less vim"
+_USER_ID = 1000
+# The guest's own package sources, whatever mirror the image was built from.
+_SOURCES = f"""\
+Types: deb
+URIs: http://deb.debian.org/debian
+Suites: {packages.SUITE} {packages.SUITE}-updates
+Components: main
+Signed-By: {packages.KEYRING}
+
+Types: deb
+URIs: http://deb.debian.org/debian-security
+Suites: {packages.SUITE}-security
+Components: main
+Signed-By: {packages.KEYRING}
+"""
+
+
+@dataclass(frozen=True)
+class Image:
+    """`rootfs` is an EROFS file. `interpreter` is a copy on the host of the Python that it has for the agent."""
+
+    name: str
+    rootfs: Path
+    interpreter: Path
+
+
+def base_image(cache: Cache, setup: Setup) -> Image:
+    entry = cache.entry(f"base-{content_key(_RECIPE, packages.SUITE, _PACKAGES)}", lambda out: _build(out, setup))
+    return Image(NAME, entry / "rootfs.erofs", entry / "interpreter")
+
+
+def _build(out: Path, setup: Setup) -> None:
+    packages.require(packages.TO_BUILD_IMAGES)
+    root = out / "root"
+    with step(f"building the base image from Debian {packages.SUITE} (about half a minute, once)"):
+        # In a mount namespace of its own, so that an interrupted build leaves nothing mounted.
+        programs.run(
+            *("unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=minbase", f"--include={_PACKAGES}"),
+            *(f"--aptopt={setting}" for setting in packages.download_settings()),
+            "--dpkgopt=path-exclude=/usr/share/man/*",
+            *(packages.SUITE, root, packages.source_line(setup.debian_mirror)),
+            packages.source_line(setup.debian_security_mirror, f"{packages.SUITE}-security"),
+            timeout=3600,
+            env=packages.download_environment(),
+        )
+        _forget_the_host(root)
+        _furnish(root)
+        private = root / PRIVATE.lstrip("/")
+        interpreter.extract(root, private)
+        shutil.copytree(private, out / "interpreter")
+        (root / TMP_PLACEHOLDER.lstrip("/")).touch()
+        programs.run("mkfs.erofs", "--quiet", "-Enoinline_data", out / "rootfs.erofs", root, timeout=600)
+        shutil.rmtree(root)
+
+
+def _forget_the_host(root: Path) -> None:
+    for pattern in ("etc/apt/sources.list", "etc/apt/*.d/*mmdebstrap*", "etc/apt/sources.list.d/*", "var/log/**/*.log"):
+        for path in root.glob(pattern):
+            path.unlink()
+    for name in ("resolv.conf", "hostname", "hosts"):
+        (root / "etc" / name).unlink(missing_ok=True)
+        (root / "etc" / name).touch(0o644)
+    (root / "etc/apt/sources.list.d/debian.sources").write_text(_SOURCES)
+
+
+def _furnish(root: Path) -> None:
+    programs.run("chroot", root, "useradd", "--create-home", "--shell=/bin/bash", f"--uid={_USER_ID}", "user")
+    # Both root and `user` work here, so git must not mind which of them owns a repository.
+    (workspace := root / WORKSPACE.lstrip("/")).mkdir()
+    shutil.chown(workspace, _USER_ID, _USER_ID)
+    (root / "etc/gitconfig").write_text("[safe]\n\tdirectory = *\n")
+    # The whole machine is disposable, so pip may install into it.
+    for marker in root.glob("usr/lib/python3*/EXTERNALLY-MANAGED"):
+        marker.unlink()

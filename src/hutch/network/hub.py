@@ -1,0 +1,137 @@
+"""A network namespace of the home's own, in which every sandbox's link ends.
+
+The hub has no other interface, no listener and no forwarding, so a sandbox reaches nothing, and the host's own
+interfaces, routes and firewall are never touched. The daemon calls agents through sockets made inside it.
+"""
+
+import os
+import random
+import socket
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from pathlib import Path
+
+from ..host import namespaces, programs
+
+# Reserved for testing network devices, so no real destination is in it.
+_ADDRESSES = IPv4Network("198.19.0.0/16")
+_SLOTS = _ADDRESSES.num_addresses // 4
+_HUB_MAC, _GUEST_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
+_MTU = 65000
+_OWN_NAMESPACE = "/proc/thread-self/ns/net"
+# A new namespace copies these from the host, which may well forward.
+_SETTINGS = {"ipv4/ip_forward": 0, "ipv4/conf/all/rp_filter": 1, "ipv4/conf/default/rp_filter": 1}
+_NO_IPV6 = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
+
+
+@dataclass(frozen=True)
+class Link:
+    """A veth pair. It needs no undoing: it goes with the sandbox's namespace when the sandbox exits."""
+
+    interface: str
+    slot: int
+
+    @property
+    def hub_address(self) -> str:
+        return str(_ADDRESSES[self.slot * 4 + 1])
+
+    @property
+    def guest_address(self) -> str:
+        return str(_ADDRESSES[self.slot * 4 + 2])
+
+
+class Hub:
+    def __init__(self, path: Path, namespace: int) -> None:
+        self._path, self._namespace = path, namespace
+        self._host_namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
+        self._taken: set[int] = set()
+        self._next = random.randrange(_SLOTS)
+
+    @classmethod
+    async def open(cls, path: Path) -> "Hub":
+        """A mount at `path` keeps the namespace alive while no daemon runs."""
+        if not _is_namespace(path):
+            await namespaces.in_new_thread(lambda: _create(path))
+        return cls(path, os.open(path, os.O_RDONLY))
+
+    def reserve(self, machine: str) -> Link:
+        """Addresses go round in turn, because the kernel takes a moment to remove a dead sandbox's link."""
+        while self._next in self._taken:
+            self._next = (self._next + 1) % _SLOTS
+        link = Link(f"h{machine}", self._next)
+        self.keep(link)
+        self._next = (self._next + 1) % _SLOTS
+        return link
+
+    def keep(self, link: Link) -> None:
+        self._taken.add(link.slot)
+
+    def release(self, link: Link) -> None:
+        self._taken.discard(link.slot)
+
+    def plug_in(self, link: Link) -> int:
+        """Makes a namespace with the guest's end of `link` in it. Call it on a new thread, and close the result."""
+        namespaces.unshare(namespaces.NETWORK)
+        _disable_ipv6()
+        guest = os.open(_OWN_NAMESPACE, os.O_RDONLY)
+        try:
+            hub_end = f"name {link.interface} address {_HUB_MAC} mtu {_MTU} netns /proc/self/fd/{self._namespace}"
+            pair = f"link add eth0 address {_GUEST_MAC} mtu {_MTU} type veth peer {hub_end}\nlink set lo up\n"
+            commands = pair + _configure("eth0", link.guest_address, link.hub_address, _HUB_MAC)
+            programs.run("ip", "-batch", "-", input=commands, pass_fds=[self._namespace])
+            namespaces.enter_network(self._namespace)
+            commands = _configure(link.interface, link.hub_address, link.guest_address, _GUEST_MAC)
+            programs.run("ip", "-batch", "-", input=commands)
+        except BaseException:
+            os.close(guest)
+            raise
+        return guest
+
+    def socket_for(self, link: Link) -> socket.socket:
+        namespaces.enter_network(self._namespace)
+        try:
+            made = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        finally:
+            namespaces.enter_network(self._host_namespace)
+        try:
+            # Whatever addresses a neighbour claims, this socket hears only from this link.
+            made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, link.interface.encode())
+        except OSError:
+            made.close()
+            raise
+        return made
+
+    def close(self, in_use: bool = False) -> None:
+        """Removes the namespace too, unless it is `in_use`."""
+        os.close(self._namespace)
+        os.close(self._host_namespace)
+        if not in_use:
+            namespaces.unmount(self._path)
+            self._path.unlink()
+
+
+def _is_namespace(path: Path) -> bool:
+    return path.exists() and path.stat().st_dev == os.stat(_OWN_NAMESPACE).st_dev
+
+
+def _create(path: Path) -> None:
+    namespaces.unshare(namespaces.NETWORK)
+    for name, value in _SETTINGS.items():
+        Path("/proc/sys/net", name).write_text(str(value))
+    _disable_ipv6()
+    path.touch()
+    namespaces.mount(_OWN_NAMESPACE, path, flags=namespaces.BIND)
+
+
+def _disable_ipv6() -> None:
+    if _NO_IPV6.exists():
+        _NO_IPV6.write_text("1")
+
+
+def _configure(interface: str, address: str, peer: str, peer_mac: str) -> str:
+    # A permanent neighbour saves a round of ARP, and does not count against the host's limit on them.
+    return (
+        f"address add {address}/30 dev {interface}\n"
+        f"link set {interface} up\n"
+        f"neighbour add {peer} lladdr {peer_mac} dev {interface} nud permanent\n"
+    )

@@ -1,0 +1,1 @@
+"""Looking after a node: its status, and checks of its host."""

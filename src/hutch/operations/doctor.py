@@ -1,0 +1,171 @@
+"""Checks a host by doing what Hutch does, in a scratch home that no daemon's state is part of."""
+
+import contextlib
+import os
+import platform
+import re
+import socket
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from ..home import Home
+from ..host import namespaces, packages
+from ..host.cache import Cache
+from ..host.cgroup_tree import CgroupTree
+from ..host.cgroups import open_cgroup
+from ..host.config import DEFAULT_PORT, Config, load_config
+from ..host.disks import DiskMaker, Quota
+from ..models.errors import HostError, HutchError
+from ..models.requests import CreateSandbox, StartProcess
+from ..models.units import format_size
+from ..network.hub import Hub
+from ..sandboxes import processes
+from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
+from ..sandboxes.workshop import Supplies
+
+OLDEST_KERNEL = (5, 14)
+_STALE_RUNTIME_DAYS = 180
+_IN_A_CONTAINER = "Hutch needs a whole machine or a VM; an unprivileged container is not enough."
+
+
+@dataclass
+class Finding:
+    check: str
+    outcome: Literal["ok", "warning", "failed"] = "ok"
+    detail: str = ""
+    fix: str | None = None
+
+
+class Doctor:
+    def __init__(self, home: Home, cache: Cache) -> None:
+        self.findings: list[Finding] = []
+        self._home, self._cache = home, cache
+
+    @property
+    def healthy(self) -> bool:
+        return all(finding.outcome != "failed" for finding in self.findings)
+
+    async def examine(self) -> None:
+        with self._check("root", "Run Hutch as root, or through sudo.") as finding:
+            if os.geteuid():
+                raise HostError("not running as root")
+        if not self.healthy:
+            return
+        with self._check("kernel", "Upgrade the host's kernel.") as finding:
+            finding.detail = platform.release()
+            if tuple(map(int, re.findall(r"\d+", finding.detail)[:2])) < OLDEST_KERNEL:
+                raise HostError(f"{finding.detail} is older than {'.'.join(map(str, OLDEST_KERNEL))}")
+        config = Config()
+        with self._check("settings", "Correct the file; docs/configuration.md lists its keys.") as finding:
+            config = load_config(self._home)
+            finding.detail = str(self._home.config) if self._home.config.exists() else "defaults"
+        with self._check("programs", "Install them with the host's package manager."):
+            packages.require(packages.TO_RUN)
+        with self._check("home", "Point HUTCH_HOME at a writable directory on a local file system.") as finding:
+            self._home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._home.path).close()
+            finding.detail = str(self._home.path)
+        if self.findings[-1].outcome == "ok":
+            with tempfile.TemporaryDirectory(dir=self._home.path, prefix="dr") as scratch:
+                await self._examine_resources(Path(scratch), config)
+
+    async def _examine_resources(self, scratch: Path, config: Config) -> None:
+        with self._check("cgroups", f"Mount the cpu, memory and pids controllers. {_IN_A_CONTAINER}") as finding:
+            finding.detail = await _try_cgroups(f"hutch-{scratch.name}")
+        with self._check("network", f"Load the veth module (`modprobe veth`). {_IN_A_CONTAINER}"):
+            await _try_network(scratch)
+        with self._check("disks", "Load the loop and ext4 modules, and keep HUTCH_HOME on ext4, XFS or Btrfs."):
+            await namespaces.in_new_thread(partial(_try_disk, scratch))
+        with self._check("port", "Choose another with HUTCH_PORT, or `port` under [server].") as finding:
+            self._try_port(config, finding)
+        supplies = None
+        with self._check(
+            "runtime", "Check that the Debian mirror can be reached, or set one under [setup]."
+        ) as finding:
+            supplies = Supplies.gather(self._cache, config)
+            finding.detail = f"{supplies.runtime.name} {supplies.runtime.build}"
+            built = datetime.strptime(supplies.runtime.build[:8], "%Y%m%d").replace(tzinfo=UTC)
+            if (datetime.now(UTC) - built).days > _STALE_RUNTIME_DAYS:
+                finding.outcome = "warning"
+                finding.fix = "In production, put the current runsc from gvisor.dev in /usr/local/bin."
+        if supplies and self.healthy:
+            fix = "Make room or lower [capacity]'s reserves, and allow root user namespaces and ptrace."
+            with self._check("sandbox", fix) as finding:
+                finding.detail = await _try_sandbox(scratch, config, supplies)
+
+    def _try_port(self, config: Config, finding: Finding) -> None:
+        port = DEFAULT_PORT if config.server.port is None else config.server.port
+        finding.detail = f"{config.server.host}:{port}"
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(str(self._home.socket)) == 0:
+                finding.detail = "the daemon is running; `hutch status` shows its address"
+                return
+        try:
+            socket.create_server((config.server.host, port)).close()
+        except OSError as error:
+            if config.server.port is not None:
+                raise
+            finding.outcome, finding.detail = ("warning", f"{error.strerror}: only the Unix socket will be served")
+
+    @contextlib.contextmanager
+    def _check(self, name: str, fix: str) -> Iterator[Finding]:
+        self.findings.append(finding := Finding(name, fix=fix))
+        try:
+            yield finding
+        except (OSError, HutchError) as error:
+            finding.outcome, finding.detail = "failed", str(error)
+        if finding.outcome == "ok":
+            finding.fix = None
+
+
+async def _try_cgroups(name: str) -> str:
+    with contextlib.closing(tree := CgroupTree(name)):
+        cgroup = open_cgroup(tree.version, tree.paths_for("doctor"))
+        try:
+            cgroup.create()
+            cgroup.limit_cpu(1)
+            cgroup.limit_memory(1 << 30)
+            cgroup.limit_tasks(100)
+        finally:
+            await cgroup.remove()
+    return f"version {tree.version}"
+
+
+async def _try_network(scratch: Path) -> None:
+    with contextlib.closing(hub := await Hub.open(scratch / "network")):
+        os.close(await namespaces.in_new_thread(partial(hub.plug_in, hub.reserve("doctor"))))
+
+
+def _try_disk(scratch: Path) -> None:
+    namespaces.unshare(namespaces.MOUNT)
+    (target := scratch / "disk").mkdir()
+    disks = DiskMaker(scratch)
+    with contextlib.closing(Quota(disks.mount_new(target), disks.blocks)) as quota:
+        quota.set(1 << 20)
+    try:
+        (target / "fits").write_bytes(bytes(1 << 10))
+        with contextlib.suppress(OSError):
+            (target / "too large").write_bytes(bytes(2 << 20))
+            raise HostError("a disk took more than its limit")
+    finally:
+        namespaces.unmount(target)
+
+
+async def _try_sandbox(scratch: Path, config: Config, supplies: Supplies) -> str:
+    config.pool.size = 0
+    async with open_sandboxes(Home(scratch), config, supplies) as sandboxes:
+        info, _ = await sandboxes.lifecycle.create(DEFAULT_PROJECT, CreateSandbox(), None)
+        sandbox = await sandboxes.directory.find(DEFAULT_PROJECT, info.id)
+        try:
+            process = await processes.start(sandbox, StartProcess(command=["python3", "-V"]))
+            if (await processes.describe(sandbox, process.id, 10)).exit_code != 0:
+                raise HostError("a command in the sandbox failed")
+        finally:
+            await sandboxes.lifecycle.destroy(sandbox)
+        memory, disk = sandboxes.capacity.memory()[1], sandboxes.capacity.disk_available()
+        return f"ran a command; {format_size(memory)} of memory and {format_size(disk)} of disk are free"

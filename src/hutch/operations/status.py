@@ -1,0 +1,28 @@
+"""How this node stands."""
+
+import os
+from collections import Counter
+from importlib.metadata import version
+
+from ..models.records import Status
+from ..sandboxes.service import Sandboxes
+
+VERSION = version("hutch")
+
+
+def node_status(sandboxes: Sandboxes, project: str, url: str | None) -> Status:
+    states = Counter(sandbox.info.state for sandbox in sandboxes.directory if sandbox.info.project == project)
+    runtime = sandboxes.workshop.runtime
+    return Status(
+        version=VERSION,
+        pid=os.getpid(),
+        node=sandboxes.node,
+        url=url,
+        runtime=f"{runtime.name} {runtime.build}",
+        running=states["running"],
+        failed=states["failed"],
+        orphans=len(sandboxes.adoption.orphans),
+        memory_available=sandboxes.capacity.memory()[1],
+        disk_available=sandboxes.capacity.disk_available(),
+        full=sandboxes.capacity.why_full(),
+    )

@@ -1,0 +1,55 @@
+"""The OCI description of a sandbox. It mounts nothing of the host's, so gVisor starts no file server for it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ...guest.system import PRIVATE
+from ...images import interpreter
+from ..interface import Launch
+
+# Docker's set without raw sockets and device nodes, and two that the agent keeps from its children.
+# They count inside gVisor only.
+_CAPABILITIES = [
+    f"CAP_{name}"
+    for name in (
+        *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+        *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT", "SYS_ADMIN", "SYS_RESOURCE"),
+    )
+]
+_OPEN_FILES = 65536
+# When the whole host runs out of memory, its kernel should take a sandbox before anything else.
+_OOM_SCORE = 500
+
+
+def describe(launch: Launch, disk: Path) -> dict[str, Any]:
+    arguments, environment = interpreter.command(PRIVATE)
+    return {
+        "ociVersion": "1.0.2",
+        "process": {
+            "user": {"uid": 0, "gid": 0},
+            "args": [*arguments, "/proc/self/fd/0"],
+            "env": [f"{name}={value}" for name, value in (environment | launch.agent_environment).items()],
+            "cwd": "/",
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": _OPEN_FILES, "hard": _OPEN_FILES}],
+            "oomScoreAdj": _OOM_SCORE,
+        },
+        # runsc wants a directory here, though the annotations replace it.
+        "root": {"path": str(disk)},
+        "annotations": {
+            "dev.gvisor.spec.rootfs.type": "erofs",
+            "dev.gvisor.spec.rootfs.source": str(launch.image.rootfs),
+            "dev.gvisor.spec.rootfs.overlay": f"dir={disk}",
+        },
+        "mounts": [
+            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["size=1m", "mode=755"]},
+            {"destination": "/dev/pts", "type": "devpts", "source": "devpts"},
+        ],
+        "linux": {
+            "namespaces": [
+                *({"type": kind} for kind in ("pid", "mount", "ipc", "uts")),
+                {"type": "network", "path": f"/proc/{os.getpid()}/fd/{launch.network_namespace}"},
+            ]
+        },
+    }

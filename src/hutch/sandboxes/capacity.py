@@ -1,0 +1,84 @@
+"""Whether the host has room for another sandbox, by what is in use rather than by the sum of limits."""
+
+import asyncio
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+from ..host import config
+from ..models.errors import HostFullError
+from ..models.units import format_size
+from .workshop import Workshop
+
+# What a machine that is still booting will come to use.
+_BOOT_MEMORY = 32 << 20
+_RECHECK_SECONDS = 0.25
+_MAX_QUEUED = 1000
+
+
+class Capacity:
+    def __init__(self, workshop: Workshop, settings: config.Capacity) -> None:
+        self.sandboxes = 0
+        self.booting = 0
+        self._workshop, self._settings = workshop, settings
+        self._queue = asyncio.Lock()
+        self._queued = 0
+        self._freed = asyncio.Event()
+
+    def memory(self) -> tuple[int, int]:
+        """The total and what is available: of the host, or of a cgroup above the daemon if that has less."""
+        total, available = re.findall(rb"Mem(?:Total|Available): +(\d+)", Path("/proc/meminfo").read_bytes())
+        host = int(total) << 10, int(available) << 10
+        return min([host, *self._workshop.cgroups.memory_room()], key=lambda room: room[1])
+
+    def disk_available(self) -> int:
+        status = os.statvfs(self._workshop.directory)
+        return status.f_bavail * status.f_frsize
+
+    def disk_spare(self) -> int:
+        return self.disk_available() - self._settings.disk_reserve
+
+    def shortage(self) -> str | None:
+        """What there is too little of for one more machine."""
+        total, available = self.memory()
+        reserve = min(1 << 30, total // 20) if self._settings.memory_reserve is None else self._settings.memory_reserve
+        if available - (self.booting + 1) * _BOOT_MEMORY < reserve:
+            return f"{format_size(available)} of memory is free, and {format_size(reserve)} is kept in reserve"
+        if self.disk_spare() < 0:
+            free, reserve = self.disk_available(), self._settings.disk_reserve
+            return f"{format_size(free)} of disk is free, and {format_size(reserve)} is kept in reserve"
+        return None
+
+    def why_full(self) -> str | None:
+        if self.sandboxes >= self._settings.max_sandboxes:
+            return f"it is at its limit of {self._settings.max_sandboxes} sandboxes"
+        return self.shortage()
+
+    async def admit(self) -> None:
+        """Takes a place, to be given back with `release`. Callers wait their turn, briefly."""
+        if self._queued or self.why_full():
+            await self._wait_for_room()
+        self.sandboxes += 1
+
+    def release(self) -> None:
+        self.sandboxes -= 1
+        self._freed.set()
+
+    async def _wait_for_room(self) -> None:
+        deadline = time.monotonic() + self._settings.queue_timeout
+        if self._queued >= _MAX_QUEUED:
+            raise HostFullError(f"The host is full, and {_MAX_QUEUED} requests are already waiting for room.")
+        self._queued += 1
+        try:
+            async with self._queue:
+                while why := self.why_full():
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise HostFullError(f"The host is full: {why}. Destroy a sandbox, or try again later.")
+                    self._freed.clear()
+                    # Memory and disk come free without any event.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._freed.wait(), min(left, _RECHECK_SECONDS))
+        finally:
+            self._queued -= 1

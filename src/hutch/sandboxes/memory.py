@@ -1,0 +1,104 @@
+"""Holds a sandbox to its memory limit without losing it.
+
+At the limit its processes stall, the agent among them. So the host lends it some memory, has the agent kill the
+largest process, and takes the loan back.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from ..host.backoff import attempts
+from ..host.cgroups import MEMORY_HEADROOM
+from ..models.errors import HutchError
+from ..models.units import format_size
+from .machine import Machine
+
+RELIEF_SECONDS = 15
+_LOAN = 64 << 20
+# With less than this to spare, a sandbox would spend its time evicting the code that it runs.
+_SLACK = 8 << 20
+_RELEASE_SECONDS = 1.5
+
+
+class _Victim(BaseModel):
+    name: Annotated[str, Field(max_length=64)]
+    pid: Annotated[int, Field(ge=0, lt=1 << 32)]
+    resident: Annotated[int, Field(ge=0, lt=1 << 60)]
+
+
+class MemoryGuard:
+    def __init__(self, machine: Machine, limit: int, report: Callable[[str], object]) -> None:
+        self._cgroup, self._channel = machine.cgroup, machine.channel
+        self._limit, self._report = limit, report
+        self._lent = 0
+
+    @property
+    def at_limit(self) -> bool:
+        return bool(self._lent)
+
+    async def run(self) -> None:
+        """Returns only if the sandbox could not be brought back under its limit in time."""
+        alarmed = asyncio.Event()
+        # An earlier daemon may have died with a loan outstanding.
+        if self._excess() > 0 or not self._take_back():
+            alarmed.set()
+        lender = asyncio.create_task(self._lend_on_alarm(alarmed))
+        try:
+            while True:
+                await alarmed.wait()
+                try:
+                    await asyncio.wait_for(self._relieve(), RELIEF_SECONDS)
+                except TimeoutError:
+                    return
+                alarmed.clear()
+        finally:
+            lender.cancel()
+
+    async def _lend_on_alarm(self, alarmed: asyncio.Event) -> None:
+        with contextlib.suppress(OSError):  # The cgroup has gone with the sandbox.
+            async for _ in self._cgroup.memory_alarms():
+                if self._cgroup.stalled(self._limit + self._lent - _SLACK):
+                    self._lent = min(self._lent + _LOAN, MEMORY_HEADROOM)
+                    self._cgroup.limit_memory(self._limit + self._lent)
+                    alarmed.set()
+
+    async def _relieve(self) -> None:
+        async for _ in attempts(RELIEF_SECONDS + 1, first=0.01):
+            if (excess := self._excess()) > 0:
+                await self._kill_largest(excess)
+            elif self._take_back():
+                return
+
+    async def _kill_largest(self, excess: int) -> None:
+        try:
+            victims = await self._channel.call("free_memory", {"needed": excess}, list[_Victim], urgent=True)
+        except HutchError:
+            return
+        if victims:
+            first, others = victims[0], f" and {len(victims) - 1} more" if len(victims) > 1 else ""
+            self._report(
+                f"killed {first.name!r} (pid {first.pid}, {format_size(first.resident)}){others}: "
+                f"the sandbox reached its memory limit of {format_size(self._limit)}"
+            )
+        # Memory comes back some time after the kill. While it still is, an innocent process must not be next.
+        lowest = None
+        while (excess := self._excess()) > 0 and (lowest is None or excess < lowest - _SLACK):
+            lowest = excess
+            async for _ in attempts(_RELEASE_SECONDS):
+                if self._excess() <= 0:
+                    break
+
+    def _excess(self) -> int:
+        return self._cgroup.memory_held() - (self._limit - _SLACK)
+
+    def _take_back(self) -> bool:
+        try:
+            self._cgroup.limit_memory(self._limit)
+        except OSError:
+            return False
+        self._lent = 0
+        return True

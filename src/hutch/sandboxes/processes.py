@@ -1,0 +1,72 @@
+"""Processes in a sandbox. The agent owns them; the daemon checks what it says and passes it on."""
+
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import aclosing
+from types import NoneType
+
+from ..guest.framing import OFFSET, Kind
+from ..models.errors import GuestError
+from ..models.records import InputPosition, ProcessInfo
+from ..models.requests import StartProcess, TerminalSize
+from .channel import Arguments, parse
+from .sandbox import Sandbox
+
+# A frame of output or a beat, and last of all how the process stands.
+Output = AsyncGenerator[tuple[Kind, bytes] | ProcessInfo, None]
+
+
+def start_arguments(request: StartProcess) -> Arguments:
+    request.id = request.id or secrets.token_hex(8)
+    terminal = [request.pty.rows, request.pty.columns] if request.pty else None
+    return {name: value for name, value in request if name != "pty"} | {"terminal": terminal}
+
+
+async def start(sandbox: Sandbox, request: StartProcess) -> ProcessInfo:
+    return await sandbox.channel.call("start", start_arguments(request), ProcessInfo)
+
+
+def execute(sandbox: Sandbox, request: StartProcess) -> Output:
+    """Starts it and follows it to its end, in one round trip."""
+    return _output(sandbox, "exec", start_arguments(request))
+
+
+def output(sandbox: Sandbox, id: str, offset: int, follow: bool, viewer: str | None) -> Output:
+    return _output(sandbox, "output", {"id": id, "offset": offset, "follow": follow, "viewer": viewer})
+
+
+async def describe(sandbox: Sandbox, id: str, wait: float) -> ProcessInfo:
+    return await sandbox.channel.call("process", {"id": id, "wait": wait}, ProcessInfo)
+
+
+async def describe_all(sandbox: Sandbox) -> list[ProcessInfo]:
+    return await sandbox.channel.call("processes", {}, list[ProcessInfo])
+
+
+async def write(
+    sandbox: Sandbox, id: str, data: AsyncIterable[bytes], writer: str | None, offset: int, close: bool
+) -> InputPosition:
+    arguments = {"id": id, "writer": writer or secrets.token_hex(8), "offset": offset, "close": close}
+    return await sandbox.channel.call("stdin", arguments, InputPosition, body=data)
+
+
+async def signal(sandbox: Sandbox, id: str, name: str) -> None:
+    await sandbox.channel.call("signal", {"id": id, "name": name}, NoneType, seconds=60, urgent=True)
+
+
+async def resize(sandbox: Sandbox, id: str, size: TerminalSize) -> None:
+    await sandbox.channel.call("resize", {"id": id, **dict(size)}, NoneType)
+
+
+async def _output(sandbox: Sandbox, call: str, arguments: Arguments) -> Output:
+    async with aclosing(sandbox.channel.stream(call, arguments, {Kind.STDOUT, Kind.STDERR, Kind.BEAT})) as frames:
+        async for kind, payload in frames:
+            if kind == Kind.RESULT:
+                info = parse(ProcessInfo, payload)
+                if info.exit_code is None and arguments.get("follow", True):
+                    raise GuestError("The sandbox's agent ended the output of a process that is still running.")
+                yield info
+            elif kind != Kind.BEAT and len(payload) < OFFSET.size:
+                raise GuestError("The sandbox's agent sent output without an offset.")
+            else:
+                yield kind, payload

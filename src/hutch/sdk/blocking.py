@@ -1,0 +1,179 @@
+"""The blocking classes: the asynchronous ones, method for method, over the blocking transport."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from ..models.records import FileEvent, ProcessInfo, SandboxInfo
+from .client import blocking_client
+from .drive import drive, drive_each
+from .files import AsyncFiles, AsyncWatch
+from .pools import AsyncPools
+from .process import AsyncProcess
+from .sandbox import AsyncSandbox, Connection, Options
+
+P = ParamSpec("P")
+R = TypeVar("R")
+W = TypeVar("W")
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]:
+    return _wrapping(method, lambda result: result)
+
+
+def _wrapping(
+    method: Callable[Concatenate[Any, P], Awaitable[R]], wrap: Callable[[R], W]
+) -> Callable[Concatenate[Any, P], W]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> W:
+        return wrap(drive(method(self._inner, *args, **kwargs)))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
+) -> Callable[Concatenate[Any, P], Generator[R, None, None]]:
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[R, None, None]:
+        return drive_each(method(self._inner, *args, **kwargs))
+
+    return call
+
+
+class Process:
+    __doc__ = AsyncProcess.__doc__
+
+    def __init__(self, inner: AsyncProcess) -> None:
+        self._inner, self.id = inner, inner.id
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def last_seen(self) -> ProcessInfo | None:
+        return self._inner.last_seen
+
+    info = _blocking(AsyncProcess.info)
+    output = _iterating(AsyncProcess.output)
+    wait = _blocking(AsyncProcess.wait)
+    write = _blocking(AsyncProcess.write)
+    close_stdin = _blocking(AsyncProcess.close_stdin)
+    resize = _blocking(AsyncProcess.resize)
+    kill = _blocking(AsyncProcess.kill)
+    detach = _blocking(AsyncProcess.detach)
+
+
+class Watch:
+    __doc__ = AsyncWatch.__doc__
+
+    def __init__(self, inner: AsyncWatch) -> None:
+        self._inner = inner
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> FileEvent:
+        return drive(anext(self._inner))
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = _blocking(AsyncWatch.__aexit__)
+    close = _blocking(AsyncWatch.close)
+
+
+class Files:
+    __doc__ = AsyncFiles.__doc__
+
+    def __init__(self, inner: AsyncFiles) -> None:
+        self._inner = inner
+
+    read = _blocking(AsyncFiles.read)
+    stream = _iterating(AsyncFiles.stream)
+    write = _blocking(AsyncFiles.write)
+    upload = _blocking(AsyncFiles.upload)
+    download = _blocking(AsyncFiles.download)
+    stat = _blocking(AsyncFiles.stat)
+    exists = _blocking(AsyncFiles.exists)
+    list = _blocking(AsyncFiles.list)
+    readlink = _blocking(AsyncFiles.readlink)
+    mkdir = _blocking(AsyncFiles.mkdir)
+    rename = _blocking(AsyncFiles.rename)
+    copy = _blocking(AsyncFiles.copy)
+    remove = _blocking(AsyncFiles.remove)
+    symlink = _blocking(AsyncFiles.symlink)
+    chmod = _blocking(AsyncFiles.chmod)
+    chown = _blocking(AsyncFiles.chown)
+    truncate = _blocking(AsyncFiles.truncate)
+    watch = _wrapping(AsyncFiles.watch, Watch)
+
+
+class _OverBlockingSandbox(AsyncSandbox):
+    _connect = staticmethod(blocking_client)
+
+
+class _OverBlockingPools(AsyncPools):
+    _connect = staticmethod(blocking_client)
+
+
+class Sandbox:
+    __doc__ = AsyncSandbox.__doc__
+
+    def __init__(self, inner: AsyncSandbox) -> None:
+        self._inner, self.id, self.name = inner, inner.id, inner.name
+        self.files = Files(inner.files)
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def last_seen(self) -> SandboxInfo:
+        return self._inner.last_seen
+
+    @classmethod
+    def create(cls, *, name: str | None = None, **options: Unpack[Options]) -> Self:
+        """See `AsyncSandbox.create`."""
+        return cls(drive(_OverBlockingSandbox.create(name=name, **options)))
+
+    @classmethod
+    def get_or_create(cls, name: str, **options: Unpack[Options]) -> Self:
+        """See `AsyncSandbox.get_or_create`."""
+        return cls(drive(_OverBlockingSandbox.get_or_create(name, **options)))
+
+    @classmethod
+    def get(cls, reference: str, **connection: Unpack[Connection]) -> Self:
+        """See `AsyncSandbox.get`."""
+        return cls(drive(_OverBlockingSandbox.get(reference, **connection)))
+
+    @classmethod
+    def list(
+        cls, tags: Mapping[str, str] | None = None, *, destroyed: bool = False, **connection: Unpack[Connection]
+    ) -> list[Self]:
+        """See `AsyncSandbox.list`."""
+        return [cls(each) for each in drive(_OverBlockingSandbox.list(tags, destroyed=destroyed, **connection))]
+
+    def __enter__(self) -> Self:
+        drive(self._inner.__aenter__())
+        return self
+
+    __exit__ = _blocking(AsyncSandbox.__aexit__)
+    info = _blocking(AsyncSandbox.info)
+    history = _blocking(AsyncSandbox.history)
+    extend = _blocking(AsyncSandbox.extend)
+    destroy = _blocking(AsyncSandbox.destroy)
+    run = _blocking(AsyncSandbox.run)
+    start = _wrapping(AsyncSandbox.start, Process)
+    process = _wrapping(AsyncSandbox.process, Process)
+    processes = _blocking(AsyncSandbox.processes)
+
+
+class Pools:
+    __doc__ = AsyncPools.__doc__
+
+    def __init__(self, **connection: Unpack[Connection]) -> None:
+        self._inner = _OverBlockingPools(**connection)
+
+    list = _blocking(AsyncPools.list)
+    set = _blocking(AsyncPools.set)
+    remove = _blocking(AsyncPools.remove)

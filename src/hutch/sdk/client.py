@@ -1,0 +1,193 @@
+"""Requests to the daemon, carried on through its restarts."""
+
+import json
+import os
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import closing
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from ..guest.framing import BEAT_SECONDS, HEADER, MEDIA_TYPE, Kind, parse_header
+from ..models.errors import (
+    HostFullError,
+    HutchError,
+    InvalidError,
+    RateLimitedError,
+    UnavailableError,
+    UnreachableError,
+    from_problem,
+)
+from .blocking_transport import BlockingTransport
+from .endpoint import Endpoint
+from .transport import Body, Interrupted, Reply, Transport
+
+R = TypeVar("R")
+Query = Mapping[str, object]
+# How long a call goes on trying while the daemon is away or the sandbox is not answering.
+PATIENCE_SECONDS = 120.0
+# Longer than any deadline of the daemon's own, so that its error is the one that callers see.
+_REPLY_SECONDS = 660.0
+_STREAM_SECONDS = 6 * BEAT_SECONDS
+PASSING = (Interrupted, UnavailableError, RateLimitedError)
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
+        self.endpoint, self.transport = endpoint, transport
+        self.has_answered = False
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        value: object = None,
+        *,
+        query: Query | None = None,
+        headers: dict[str, str] | None = None,
+        patience: float = PATIENCE_SECONDS,
+    ) -> Any:
+        """Sends `value`, as it is if it is bytes and else as JSON. Repeating the request must be harmless."""
+        return await self.persist(lambda: self.send(method, path, value, query=query, headers=headers), patience)
+
+    async def persist(self, attempt: Callable[[], Awaitable[R]], patience: float = PATIENCE_SECONDS) -> R:
+        retries = Retries(self, patience)
+        while True:
+            try:
+                return await attempt()
+            except PASSING as error:
+                await retries.wait_or_raise(error)
+
+    async def pages(self, path: str, field: str, query: Query) -> list[dict[str, Any]]:
+        items, cursor = [], None
+        while True:
+            page = await self.call("GET", path, query={**query, "cursor": cursor})
+            items += page[field]
+            if (cursor := page["next_cursor"]) is None:
+                return items
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        value: object = None,
+        *,
+        query: Query | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> Any:
+        """One attempt."""
+        with closing(await self.open(method, path, value, query, headers or {}, _REPLY_SECONDS)) as reply:
+            content = await reply.read_all()
+        try:
+            return json.loads(content) if content else None
+        except ValueError:
+            raise HutchError(f"{self.endpoint} does not answer as a Hutch daemon would.") from None
+
+    async def frames(
+        self, method: str, path: str, value: object = None, *, query: Query | None = None
+    ) -> AsyncGenerator[tuple[Kind, bytes], None]:
+        """One attempt. The last frame is the RESULT."""
+        with closing(await self.open(method, path, value, query, {"Accept": MEDIA_TYPE}, _STREAM_SECONDS)) as reply:
+            while True:
+                kind, length = parse_header(await _read_exactly(reply, HEADER.size))
+                payload = await _read_exactly(reply, length) if length else b""
+                if kind == Kind.ERROR:
+                    raise from_problem(json.loads(payload))
+                if kind == Kind.RESULT:
+                    await reply.read_all()
+                    break
+                yield kind, payload
+        yield kind, payload
+
+    async def open(
+        self, method: str, path: str, value: object, query: Query | None, headers: dict[str, str], seconds: float
+    ) -> Reply:
+        body: Body
+        if isinstance(value, dict):
+            body, headers = _encode(value), headers | {"Content-Type": "application/json"}
+        else:
+            body = value  # type: ignore[assignment]
+        given = {name: value for name, value in (query or {}).items() if value is not None}
+        target = f"/api/v1{path}" + (f"?{urlencode(given, doseq=True, errors='surrogateescape')}" if given else "")
+        reply = await self.transport.request(method, target, headers | self.endpoint.headers, body, seconds)
+        self.has_answered = True
+        if reply.status < 300:
+            return reply
+        with closing(reply):
+            content = await reply.read_all()
+        try:
+            raise from_problem(json.loads(content))
+        except (json.JSONDecodeError, UnicodeDecodeError):  # Not the daemon's own: a proxy's, perhaps.
+            kind = UnavailableError if reply.status in (502, 503, 504) else HutchError
+            raise kind(f"{self.endpoint} answered {reply.status}: {content[:200]!r}") from None
+
+
+class Retries:
+    """The pauses between the attempts of one call."""
+
+    def __init__(self, client: Client, patience: float = PATIENCE_SECONDS) -> None:
+        self._client, self._patience = client, patience
+        self.reset()
+
+    def reset(self) -> None:
+        """For when the call has made progress."""
+        self._since: float | None = None
+        self._pause = 0.01
+
+    async def wait_or_raise(self, error: Exception) -> None:
+        self._since = self._since or time.monotonic()
+        # A full host has already queued the request, and what to do next is the caller's choice.
+        if isinstance(error, HostFullError):
+            raise error
+        endpoint = self._client.endpoint
+        if isinstance(error, Interrupted) and not self._daemon_expected():
+            hint = "Start one with `hutch serve --detach`." if endpoint.socket else "Check HUTCH_URL."
+            raise UnreachableError(f"No daemon answers at {endpoint} ({error}). {hint}") from None
+        if time.monotonic() - self._since >= self._patience:
+            if isinstance(error, Interrupted):
+                raise UnreachableError(f"The daemon at {endpoint} has stopped answering ({error}).") from None
+            raise error
+        await self._client.transport.sleep(self._pause)
+        self._pause = min(self._pause * 2, 0.25 if isinstance(error, Interrupted) else 1)
+
+    def _daemon_expected(self) -> bool:
+        """A daemon that crashed or is restarting leaves its socket; one that was shut down does not."""
+        socket = self._client.endpoint.socket
+        return os.path.exists(socket) if socket else self._client.has_answered
+
+
+@cache
+def blocking_client(endpoint: Endpoint) -> Client:
+    return Client(endpoint, BlockingTransport(endpoint))
+
+
+@cache
+def async_client(endpoint: Endpoint) -> Client:
+    from .async_transport import AsyncTransport  # Not at the top: aiohttp is slow to import.
+
+    return Client(endpoint, AsyncTransport(endpoint))
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def segment(reference: str) -> str:
+    """A name or an id as one segment of a URL's path."""
+    if not isinstance(reference, str) or not reference.strip(".") or "/" in reference:
+        raise InvalidError(f"{reference!r} is not a name or an id.")
+    return quote(reference, safe="", errors="surrogateescape")
+
+
+def _encode(value: dict[str, object]) -> bytes:
+    try:
+        return json.dumps(value, default=os.fspath).encode()
+    except TypeError as error:
+        raise InvalidError(f"An argument is of a type that cannot be sent: {error}") from None
+
+
+async def _read_exactly(reply: Reply, size: int) -> bytes:
+    if len(data := await reply.read(size)) < size:
+        raise Interrupted("the stream ended early")
+    return data

@@ -1,0 +1,113 @@
+"""A process in a sandbox."""
+
+import json
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from ..guest.framing import BEAT_SECONDS, CHUNK, Kind
+from ..models.errors import WaitTimeoutError
+from ..models.records import ProcessInfo, from_json
+from ..models.units import parse_duration
+from .client import PASSING, PATIENCE_SECONDS, Client, Retries, new_id, segment
+from .output import MAX_OUTPUT, Chunk, Collector, Cursor, Result
+
+# A terminal outwaits a daemon's restart for longer: its user can always leave.
+_TERMINAL_PATIENCE_SECONDS = 86400.0
+
+
+class AsyncProcess:
+    """Belongs to the sandbox, not to this client: it runs on if the client or the daemon goes."""
+
+    def __init__(self, client: Client, sandbox_path: str, id: str, viewer: str | None = None) -> None:
+        self.id = id
+        self._client, self._sandbox_path, self._viewer = client, sandbox_path, viewer
+        self._path = f"{sandbox_path}/processes/{segment(id)}"
+        self.last_seen: ProcessInfo | None = None
+
+    def __repr__(self) -> str:
+        return f"<Process {self.id}>"
+
+    async def info(self) -> ProcessInfo:
+        return await self._describe(0)
+
+    def output(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[Chunk, None]:
+        """Chunks from `offset` until the process ends or, without `follow`, until those there are now."""
+        return self._output(offset, follow, None)
+
+    async def wait(self, timeout: float | str | None = None, *, max_output: int = MAX_OUTPUT) -> Result:
+        """Raises WaitTimeoutError after `timeout`, and leaves the process running."""
+        if timeout is not None:
+            deadline = time.monotonic() + parse_duration(timeout)
+            while (await self._describe(min(max(deadline - time.monotonic(), 0), BEAT_SECONDS))).exit_code is None:
+                if time.monotonic() >= deadline:
+                    raise WaitTimeoutError(f"Process {self.id} is still running.")
+        return await self._collect(max_output, None)
+
+    async def write(self, data: bytes | str) -> bool:
+        """Waits until the process has taken it all. Returns False if it has ended or closed its input first."""
+        return await self._write(data, close=False)
+
+    async def close_stdin(self) -> None:
+        """On a terminal, this types Ctrl-D."""
+        await self._write(b"", close=True)
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._client.call("PUT", f"{self._path}/size", {"rows": rows, "columns": columns})
+
+    async def kill(self, signal: int | str = "KILL") -> None:
+        """Signals the process and all its descendants. After SIGKILL, returns once they have gone."""
+        await self._client.call("POST", f"{self._path}/signal", {"signal": getattr(signal, "name", signal)})
+
+    async def detach(self) -> None:
+        """Lets go of a terminal that was started or found with `attach=True`, and leaves it running."""
+        if viewer := self._viewer:
+            self._viewer = None
+            await self._client.call("DELETE", f"{self._path}/viewers/{viewer}")
+
+    async def _describe(self, wait: float) -> ProcessInfo:
+        self.last_seen = from_json(ProcessInfo, await self._client.call("GET", self._path, query={"wait": wait}))
+        return self.last_seen
+
+    async def _write(self, data: bytes | str, close: bool) -> bool:
+        data = data.encode() if isinstance(data, str) else data
+        query = {"writer": new_id(), "offset": 0, "close": False}
+        offset = 0
+        while True:
+            query |= {"offset": offset, "close": close and offset + CHUNK >= len(data)}
+            piece = bytes(data[offset : offset + CHUNK])
+            position = await self._client.call("POST", f"{self._path}/stdin", piece, query=query)
+            offset = int(position["offset"])
+            if position["closed"] or offset >= len(data):
+                return offset >= len(data)
+
+    async def _collect(self, max_output: int, start: dict[str, object] | None) -> Result:
+        collector = Collector(max_output)
+        async with aclosing(self._output(0, True, start)) as chunks:
+            async for chunk in chunks:
+                collector.add(chunk)
+        assert self.last_seen
+        return collector.result(self.last_seen)
+
+    async def _output(self, offset: int, follow: bool, start: dict[str, object] | None) -> AsyncGenerator[Chunk, None]:
+        """With `start`, the same request also starts the process."""
+        cursor = Cursor(offset)
+        retries = Retries(self._client, _TERMINAL_PATIENCE_SECONDS if self._viewer else PATIENCE_SECONDS)
+        while True:
+            if start:
+                frames = self._client.frames("POST", f"{self._sandbox_path}/exec", start)
+            else:
+                query = {"offset": cursor.offset, "follow": follow, "viewer": self._viewer}
+                frames = self._client.frames("GET", f"{self._path}/output", query=query)
+            try:
+                async with aclosing(frames):
+                    async for kind, payload in frames:
+                        start = None
+                        retries.reset()
+                        if kind == Kind.RESULT:
+                            self.last_seen = from_json(ProcessInfo, json.loads(payload))
+                        elif kind != Kind.BEAT:
+                            yield cursor.advance(kind, payload)
+                return
+            except PASSING as error:
+                await retries.wait_or_raise(error)

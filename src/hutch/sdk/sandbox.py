@@ -1,0 +1,203 @@
+"""A sandbox."""
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from ..models.errors import HutchError
+from ..models.records import Event, ProcessInfo, SandboxInfo, from_json
+from .client import Client, async_client, new_id, segment
+from .endpoint import Endpoint
+from .files import AsyncFiles, Path
+from .lease import LEASE_SECONDS, keep_renewing
+from .output import MAX_OUTPUT, Result
+from .process import AsyncProcess
+
+Command = str | Sequence[Path]
+Duration = float | str
+_Events = list[Event]
+_ProcessInfos = list[ProcessInfo]
+
+
+class Connection(TypedDict, total=False):
+    """These take the place of HUTCH_URL and HUTCH_TOKEN."""
+
+    url: str | None
+    token: str | None
+
+
+class Options(Connection, total=False):
+    image: str | None
+    runtime: str | None
+    network: str | None
+    cpus: float | None
+    memory: int | str | None
+    disk: int | str | None
+    processes: int | None
+    tags: Mapping[str, str] | None
+    env: Mapping[str, str] | None
+    ttl: Duration | None
+    lease: Duration | None
+
+
+class AsyncSandbox:
+    """An isolated Linux machine. In a `with` block it is destroyed at the end, or soon after this process dies."""
+
+    _connect = staticmethod(async_client)
+
+    def __init__(self, client: Client, info: SandboxInfo) -> None:
+        self.id, self.name = info.id, info.name
+        self._client, self._path, self.last_seen = client, f"/sandboxes/{info.id}", info
+        self._renewing: threading.Event | None = None
+        self.files = AsyncFiles(client, self._path)
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.name or self.id}>"
+
+    @classmethod
+    async def create(cls, *, name: str | None = None, **options: Unpack[Options]) -> Self:
+        """Returns when the sandbox is ready for a command. Raises HostFullError if there is no room for it."""
+        return await cls._create({"name": name, **options})
+
+    @classmethod
+    async def get_or_create(cls, name: str, **options: Unpack[Options]) -> Self:
+        """The running sandbox called `name`, as it is, or else a new one. A failed one is replaced."""
+        return await cls._create({"name": name, "reuse": True, **options})
+
+    @classmethod
+    async def get(cls, reference: str, **connection: Unpack[Connection]) -> Self:
+        """By id, name or a unique id prefix of at least four characters."""
+        client = cls._connect(Endpoint.find(**connection))
+        return cls(client, from_json(SandboxInfo, await client.call("GET", f"/sandboxes/{segment(reference)}")))
+
+    @classmethod
+    async def list(
+        cls, tags: Mapping[str, str] | None = None, *, destroyed: bool = False, **connection: Unpack[Connection]
+    ) -> Sequence[Self]:
+        """Those that have all of `tags`, newest first."""
+        client = cls._connect(Endpoint.find(**connection))
+        query = {
+            "tag": [f"{key}={value}" for key, value in (tags or {}).items()],
+            "destroyed": destroyed,
+            "limit": 1000,
+        }
+        return [
+            cls(client, from_json(SandboxInfo, each)) for each in await client.pages("/sandboxes", "sandboxes", query)
+        ]
+
+    async def info(self) -> SandboxInfo:
+        self.last_seen = from_json(SandboxInfo, await self._client.call("GET", self._path))
+        return self.last_seen
+
+    async def history(self) -> _Events:
+        events = await self._client.pages("/events", "events", {"sandbox": self.id, "limit": 1000})
+        return [from_json(Event, event) for event in events]
+
+    async def extend(self, ttl: Duration | None) -> SandboxInfo:
+        """Lets it live for `ttl` from now, or with None until it is destroyed."""
+        return from_json(SandboxInfo, await self._client.call("POST", f"{self._path}/extend", {"ttl": ttl}))
+
+    async def destroy(self) -> None:
+        """Works in any state, and again."""
+        if self._renewing:
+            self._renewing.set()
+        await self._client.call("DELETE", self._path)
+
+    async def run(
+        self,
+        command: Command,
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        stdin: bytes | str = b"",
+        timeout: Duration | None = None,
+        max_output: int = MAX_OUTPUT,
+    ) -> Result:
+        """Runs a command to its end; a string runs in a shell. A non-zero exit or a timeout is a result, not an
+        error. The result keeps the first `max_output` bytes of each stream."""
+        process = AsyncProcess(self._client, self._path, new_id())
+        start = _start_request(process.id, command, cwd, env, user, timeout)
+        try:
+            if not stdin:
+                return await process._collect(max_output, start)
+            await self._client.call("POST", f"{self._path}/processes", start | {"stdin": True})
+            await process._write(stdin, close=True)
+            return await process._collect(max_output, None)
+        except Exception:
+            raise
+        except BaseException:  # Interrupted or cancelled: nobody is left to want the result.
+            with contextlib.suppress(HutchError):
+                await self._client.call("POST", f"{process._path}/signal", {}, patience=0)
+            raise
+
+    async def start(
+        self,
+        command: Command | None = None,
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Duration | None = None,
+        stdin: bool = True,
+        pty: bool | tuple[int, int] = False,
+        attach: bool = False,
+        id: str | None = None,
+    ) -> AsyncProcess:
+        """Starts a command in the background, or with none the user's login shell.
+
+        `pty` gives it a terminal, of that many rows and columns. With `attach`, this client holds the terminal:
+        it is hung up if the client stops reading its output without calling `detach`. Starting an `id` a second
+        time returns the first process.
+        """
+        process = AsyncProcess(self._client, self._path, id or new_id(), new_id() if attach else None)
+        size = {} if pty is True else dict(zip(("rows", "columns"), pty, strict=True)) if pty else None
+        start = _start_request(process.id, command, cwd, env, user, timeout)
+        start |= {"stdin": stdin, "pty": size, "viewer": process._viewer}
+        await self._client.call("POST", f"{self._path}/processes", start)
+        return process
+
+    async def process(self, id: str, *, attach: bool = False) -> AsyncProcess:
+        """Finds a process again, by its id or a unique prefix of it."""
+        found = await self._client.call("GET", f"{self._path}/processes/{segment(id)}")
+        return AsyncProcess(self._client, self._path, found["id"], new_id() if attach else None)
+
+    async def processes(self) -> _ProcessInfos:
+        """Those that are running and the last thousand that ended, oldest first."""
+        found = await self._client.call("GET", f"{self._path}/processes")
+        return [from_json(ProcessInfo, each) for each in found["processes"]]
+
+    async def __aenter__(self) -> Self:
+        if not self.last_seen.lease:
+            await self._client.call("PUT", f"{self._path}/lease", {"lease": LEASE_SECONDS})
+        self._hold(self.last_seen.lease or LEASE_SECONDS)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.destroy()
+
+    def _hold(self, lease: float) -> None:
+        self._renewing = self._renewing or keep_renewing(self._client.endpoint, self._path, lease)
+
+    @classmethod
+    async def _create(cls, options: dict[str, Any]) -> Self:
+        client = cls._connect(Endpoint.find(options.pop("url", None), options.pop("token", None)))
+        request = {k: dict(v) if isinstance(v, Mapping) else v for k, v in options.items() if v is not None}
+        created = await client.call("POST", "/sandboxes", request, headers={"Idempotency-Key": new_id() + new_id()})
+        sandbox = cls(client, from_json(SandboxInfo, created))
+        if "lease" in request and sandbox.last_seen.lease:
+            sandbox._hold(sandbox.last_seen.lease)
+        return sandbox
+
+
+def _start_request(
+    id: str,
+    command: Command | None,
+    cwd: Path | None,
+    env: Mapping[str, str] | None,
+    user: str | None,
+    timeout: Duration | None,
+) -> dict[str, object]:
+    given = {"cwd": cwd, "env": dict(env) if env else None, "user": user, "timeout": timeout}
+    return {"id": id, "command": command} | {name: value for name, value in given.items() if value is not None}

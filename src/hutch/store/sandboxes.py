@@ -1,0 +1,113 @@
+"""Queries on sandboxes and their events."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..models.records import Event, SandboxInfo
+from .schema import NOT_DESTROYED, events, sandbox_tags, sandboxes
+
+_INSERT_SANDBOX, _INSERT_TAG, _INSERT_EVENT = sandboxes.insert(), sandbox_tags.insert(), events.insert()
+_UPDATE = sandboxes.update().where(sandboxes.c.id == sa.bindparam("target"))
+_NEWEST_FIRST = sandboxes.select().order_by(sandboxes.c.number.desc())
+
+
+class KeyUsed(Exception):
+    """Another record has the same idempotency key."""
+
+
+@dataclass
+class SandboxRecord:
+    """`fingerprint` is a hash of the request, to tell a retry from a reuse of `idempotency_key`."""
+
+    info: SandboxInfo
+    machine: str
+    idempotency_key: str | None
+    fingerprint: str
+
+
+def insert(connection: sa.Connection, record: SandboxRecord, message: str) -> None:
+    info = record.info
+    row = vars(info) | {name: value for name, value in vars(record).items() if name != "info"}
+    try:
+        number = connection.execute(_INSERT_SANDBOX, row).inserted_primary_key[0]  # type: ignore[index]
+    except sa.exc.IntegrityError as error:
+        raise KeyUsed from error
+    if info.tags:
+        owner = {"project": info.project, "sandbox": number}
+        connection.execute(_INSERT_TAG, [owner | {"key": key, "value": value} for key, value in info.tags.items()])
+    add_event(connection, info, "created", message)
+
+
+def update(
+    connection: sa.Connection, info: SandboxInfo, changes: dict[str, Any], event: tuple[str, str] | None
+) -> None:
+    connection.execute(_UPDATE, {"target": info.id, **changes})
+    if event:
+        add_event(connection, info, *event)
+
+
+def add_event(connection: sa.Connection, info: SandboxInfo, type: str, message: str) -> None:
+    row = {"project": info.project, "sandbox": info.id, "type": type, "message": message}
+    connection.execute(_INSERT_EVENT, row | {"occurred_at": datetime.now(UTC)})
+
+
+def with_key(connection: sa.Connection, project: str, key: str) -> SandboxRecord:
+    query = sandboxes.select().where(sandboxes.c.project == project, sandboxes.c.idempotency_key == key)
+    return _record(connection.execute(query).mappings().one())
+
+
+def matching(connection: sa.Connection, project: str, name: str, prefix: str | None) -> list[SandboxRecord]:
+    """The newest sandbox called `name`, or else up to two whose ids start with `prefix`."""
+    ours = sandboxes.c.project == project
+    queries = [_NEWEST_FIRST.where(ours, sandboxes.c.name == name).limit(1)]
+    if prefix:
+        # A range rather than LIKE, so that it uses the index. Ids are hexadecimal.
+        queries.append(sandboxes.select().where(ours, sandboxes.c.id.between(prefix, prefix + "g")).limit(2))
+    for query in queries:
+        if found := [_record(row) for row in connection.execute(query).mappings()]:
+            return found
+    return []
+
+
+def on_node(connection: sa.Connection, node: str) -> list[SandboxRecord]:
+    """Those that are not destroyed."""
+    query = sandboxes.select().where(NOT_DESTROYED, sandboxes.c.node == node)
+    return [_record(row) for row in connection.execute(query).mappings()]
+
+
+def page(
+    connection: sa.Connection, project: str, tags: Mapping[str, str], destroyed: bool, cursor: int | None, limit: int
+) -> tuple[list[SandboxInfo], int | None]:
+    """Newest first, and the cursor of the next page."""
+    query = _NEWEST_FIRST.where(sandboxes.c.project == project).limit(limit + 1)
+    if not destroyed:
+        query = query.where(NOT_DESTROYED)
+    if cursor is not None:
+        query = query.where(sandboxes.c.number < cursor)
+    for key, value in tags.items():
+        tag = sandbox_tags.c
+        query = query.where(
+            sa.exists().where(
+                tag.project == project, tag.key == key, tag.value == value, tag.sandbox == sandboxes.c.number
+            )
+        )
+    rows = connection.execute(query).mappings().all()
+    return [_record(row).info for row in rows[:limit]], rows[limit - 1]["number"] if len(rows) > limit else None
+
+
+def history(connection: sa.Connection, project: str, sandbox: str | None, cursor: int, limit: int) -> list[Event]:
+    """Oldest first."""
+    query = sa.select(*(events.c[field.name] for field in fields(Event)))
+    query = query.where(events.c.project == project, events.c.id > cursor).order_by(events.c.id).limit(limit)
+    if sandbox:
+        query = query.where(events.c.sandbox == sandbox)
+    return [Event(*row) for row in connection.execute(query)]
+
+
+def _record(row: sa.RowMapping) -> SandboxRecord:
+    info = SandboxInfo(**{name: row[name] for name in SandboxInfo.__annotations__})
+    return SandboxRecord(info, row["machine"], row["idempotency_key"], row["fingerprint"])

@@ -1,0 +1,102 @@
+"""The tables as they are now. Every change needs a migration, and must suit SQLite and PostgreSQL alike."""
+
+from datetime import UTC, datetime
+
+import sqlalchemy as sa
+
+
+class Instant(sa.TypeDecorator[datetime]):
+    """A time in UTC. SQLite keeps no zone."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
+        return value.replace(tzinfo=UTC) if value and not value.tzinfo else value
+
+
+# SQLite counts up only in a column that is declared INTEGER.
+Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+NOT_DESTROYED = sa.text("state <> 'destroyed'")
+metadata = sa.MetaData()
+
+sandboxes = sa.Table(
+    "sandboxes",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("node", sa.Text, nullable=False),
+    sa.Column("machine", sa.Text, nullable=False),
+    sa.Column("name", sa.Text),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("image", sa.Text, nullable=False),
+    sa.Column("runtime", sa.Text, nullable=False),
+    sa.Column("network", sa.JSON, nullable=False),
+    sa.Column("cpus", sa.Double, nullable=False),
+    sa.Column("memory", sa.BigInteger, nullable=False),
+    sa.Column("disk", sa.BigInteger, nullable=False),
+    sa.Column("processes", sa.Integer, nullable=False),
+    sa.Column("tags", sa.JSON, nullable=False),
+    sa.Column("warm", sa.Boolean, nullable=False),
+    sa.Column("created_at", Instant, nullable=False),
+    sa.Column("expires_at", Instant),
+    sa.Column("lease", sa.Double),
+    sa.Column("ended_at", Instant),
+    sa.Column("reason", sa.Text),
+    sa.Column("console", sa.Text),
+    sa.Column("idempotency_key", sa.Text),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Index("sandboxes_id", "id", unique=True),
+    sa.Index("sandboxes_idempotency", "project", "idempotency_key", unique=True),
+    sa.Index("sandboxes_name", "project", "name"),
+    sa.Index(
+        "sandboxes_live_name",
+        "project",
+        "name",
+        unique=True,
+        sqlite_where=NOT_DESTROYED,
+        postgresql_where=NOT_DESTROYED,
+    ),
+    sa.Index("sandboxes_live", "project", "number", sqlite_where=NOT_DESTROYED, postgresql_where=NOT_DESTROYED),
+)
+
+# The same tags as in `sandboxes`, in a form that an index can search.
+sandbox_tags = sa.Table(
+    "sandbox_tags",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, primary_key=True),
+    sa.Column("value", sa.Text, primary_key=True),
+    sa.Column("sandbox", Serial, sa.ForeignKey("sandboxes.number"), primary_key=True),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    sa.Column("id", Serial, primary_key=True),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("sandbox", sa.Text, nullable=False),
+    sa.Column("occurred_at", Instant, nullable=False),
+    sa.Column("type", sa.Text, nullable=False),
+    sa.Column("message", sa.Text, nullable=False),
+    sa.Index("events_sandbox", "sandbox", "id"),
+)
+
+pools = sa.Table(
+    "pools",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("image", sa.Text, primary_key=True),
+    sa.Column("size", sa.Integer, nullable=False),
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("sha256", sa.Text, nullable=False),
+    sa.Column("created_at", Instant, nullable=False),
+    sa.Index("tokens_sha256", "sha256", unique=True),
+)
