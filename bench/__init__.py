@@ -1,0 +1,1 @@
+"""Measures Hutch beside its baselines. Run it with scripts/bench."""

@@ -1,0 +1,43 @@
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from hutch.home import Home, cache_directory
+from hutch.host.cache import Cache
+from hutch.host.config import load_config
+from hutch.images.base import base_image
+from hutch.runtimes.gvisor.install import find_runsc
+
+from . import footprint, starts, transfers
+from .baselines import PlainGvisor
+from .daemon import running_daemon
+
+ROWS = {
+    1: starts.warm_start,
+    2: starts.cold_start,
+    3: starts.burst,
+    4: starts.one_command,
+    5: starts.cli_exec,
+    6: transfers.large_file,
+    7: transfers.small_files,
+    8: footprint.idle,
+}
+
+parser = argparse.ArgumentParser("scripts/bench")
+parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="1 to 8; default: all")
+parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
+parser.add_argument("--tcp", action="store_true", help="reach the daemon over TCP with a token, not its socket")
+options = parser.parse_args()
+if not set(options.rows) <= ROWS.keys():
+    parser.error("the rows are 1 to 8")
+
+cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
+runsc, build = find_runsc(cache, setup)
+print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, runsc {build}\n")
+with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, running_daemon(Path(scratch, "home"), options.tcp):
+    plain = PlainGvisor(runsc, base_image(cache, setup).rootfs, Path(scratch))
+    for row in options.rows or ROWS:
+        for result in ROWS[row](plain, options.scale):
+            print(result, flush=True)

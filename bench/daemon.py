@@ -1,0 +1,32 @@
+"""A daemon with default settings, in a home of its own."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _hutch(*arguments: str) -> bytes:
+    return subprocess.run([sys.executable, "-m", "hutch", *arguments], check=True, stdout=subprocess.PIPE).stdout
+
+
+@contextlib.contextmanager
+def running_daemon(home: Path, over_tcp: bool) -> Iterator[None]:
+    os.environ.pop("HUTCH_URL", None)
+    os.environ |= {"HUTCH_HOME": str(home), "HUTCH_PORT": "0"}
+    status = json.loads(_hutch("status", "--json"))
+    if over_tcp:
+        os.environ |= {"HUTCH_URL": status["url"], "HUTCH_TOKEN": (home / "token").read_text()}
+    try:
+        yield
+    finally:
+        os.environ.pop("HUTCH_URL", None)
+        _hutch("rm", "--all")
+        _hutch("shutdown")
+
+
+def daemon_pid() -> int:
+    return json.loads(_hutch("status", "--json"))["pid"]
