@@ -49,8 +49,7 @@ def cold_start(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
     theirs = []
     for _ in range(50 * scale):
         row.baseline.append(timed(lambda: theirs.append(plain.run_with_bindings())))
-    for sandbox in theirs:
-        sandbox.close()
+        theirs.pop().close()  # Left running, their idle polling would slow the baseline.
     row.samples = [_create_and_run()[1] for _ in range(50 * scale)]
     destroy_all()
     yield row

@@ -31,9 +31,9 @@ def large_file(plain: PlainGvisor, scale: int) -> Iterator[Comparison | str]:
         for _ in range(_ROUNDS):
             os.sync()
             with source.open("rb") as file:
-                up.baseline.append(timed(lambda: theirs.exec("sh", "-c", "cat > big", stdin=file)))  # noqa: B023
+                up.baseline.append(timed(lambda: theirs.exec("sh", "-c", "cat > big", stdin=file)))
             with copy.open("wb") as file:
-                down.baseline.append(timed(lambda: theirs.exec("cat", "big", stdout=file)))  # noqa: B023
+                down.baseline.append(timed(lambda: theirs.exec("cat", "big", stdout=file)))
             assert copy.stat().st_size == mebibytes << 20
             copy.unlink()
             theirs.exec("rm", "big")

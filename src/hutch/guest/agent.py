@@ -1,10 +1,11 @@
 """The calls that the daemon can make, by name."""
 
+from __future__ import annotations
+
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from . import files, memory, system
 from .connection import Connection
@@ -14,6 +15,10 @@ from .reactor import Reactor
 from .tree import Tally
 from .tree.pack import measure, pack
 from .watches import Watches
+
+TYPE_CHECKING = False  # As in `typing`, which would slow every boot.
+if TYPE_CHECKING:
+    from typing import Any
 
 _KEPT_CHANGES = 1024
 _CHANGES: dict[str, Callable[..., None]] = {
@@ -33,17 +38,24 @@ class Agent:
         self._spool = Spool(private_directory)
         self.processes = Processes(self.reactor, self._spool)
         self._watches = Watches(self.reactor)
+        self._limits: dict[str, int] = {}
         self._changes: dict[str, _Change] = {}
 
     def do_ping(self, _: Connection) -> None:
         pass
 
+    def do_idle(self, _: Connection) -> bool:
+        return self.processes.idle()
+
     def do_claim(
         self, _: Connection, new_key: str, metadata: dict[str, object], env: dict[str, str], limits: dict[str, int]
     ) -> None:
-        system.assume_identity(metadata, limits["memory"], limits["processes"])
-        self._spool.memory_budget = min(limits["memory"] // 16, 32 << 20)
-        self._spool.disk_budget = limits["disk"] // 4
+        system.assume_identity(metadata)
+        if limits != self._limits:
+            system.assume_limits(limits["memory"], limits["processes"])
+            self._spool.memory_budget = min(limits["memory"] // 16, 32 << 20)
+            self._spool.disk_budget = limits["disk"] // 4
+            self._limits = limits
         self.processes.forget_all()
         self.processes.env = env
         self.key = new_key

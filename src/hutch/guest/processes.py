@@ -86,6 +86,14 @@ class Processes:
             self._tidy()  # Here it overlaps with the program's own start-up.
             return process
 
+    def idle(self) -> bool:
+        """Whether the agent is the only process. Every other is its descendant, since it adopts orphans."""
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return True
+        return False
+
     def forget_all(self) -> None:
         """Drops the commands that checked the sandbox before it had an owner."""
         with self._lock:

@@ -19,7 +19,6 @@ from .tree import TreeError
 
 
 def main() -> None:
-    # Listening first lets the daemon's connection wait in the queue while the rest starts.
     listener = socket.create_server((os.environ["HUTCH_ADDRESS"], AGENT_PORT), backlog=1024)
     daemon_address = os.environ["HUTCH_PEER"]
     os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)

@@ -71,7 +71,7 @@ def spawn(
         except OSError as error:
             if error.filename is None or error.errno in (errno.EAGAIN, errno.ENOMEM):
                 raise Refusal("conflict", f"The sandbox cannot start a process: {error.strerror}.") from error
-            if error.filename == directory != arguments[0]:
+            if error.filename != arguments[0]:
                 raise
             raise CannotExecute(arguments[0], error) from error
         started.returncode = 0  # The process table reaps it, so subprocess must not try to.

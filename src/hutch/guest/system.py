@@ -49,12 +49,15 @@ def boot() -> int:
     return private
 
 
-def assume_identity(metadata: dict[str, object], memory: int, processes: int) -> None:
+def assume_identity(metadata: dict[str, object]) -> None:
     hostname = str(metadata["id"])
     socket.sethostname(hostname)
     _write("metadata.json", json.dumps(metadata) + "\n")
     _write("hostname", hostname + "\n")
     _write("hosts", f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n")
+
+
+def assume_limits(memory: int, processes: int) -> None:
     # Programs size their heaps by this, and gVisor's own copy describes the host.
     sizes = dict.fromkeys(("MemTotal", "MemFree", "MemAvailable"), memory >> 10)
     sizes |= dict.fromkeys(("Buffers", "Cached", "SwapTotal", "SwapFree"), 0)

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import select
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -85,7 +86,7 @@ class Cgroup(ABC):
     async def _end(self, pid: int) -> None:
         with contextlib.suppress(ProcessLookupError, TimeoutError), contextlib.closing(HostProcess(pid)) as process:
             if pid in self._members():  # Still, now that the handle pins which process this is.
-                process.kill()
+                process.signal(signal.SIGKILL)
                 await asyncio.wait_for(process.wait(), 1)
 
     def _members(self) -> list[int]:

@@ -22,15 +22,14 @@ class HostProcess:
             os.close(self._fd)
             raise ProcessLookupError(pid)
 
-    @property
-    def alive(self) -> bool:
+    def ends_within(self, seconds: float) -> bool:
         exited = select.poll()
         exited.register(self._fd, select.POLLIN)
-        return not exited.poll(0)
+        return bool(exited.poll(seconds * 1000))
 
-    def kill(self) -> None:
+    def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._fd, signal.SIGKILL)
+            signal.pidfd_send_signal(self._fd, number)
 
     async def wait(self) -> int | None:
         """Reaps it. The exit code is negative for a signal, and None if it was not this process's child."""

@@ -35,6 +35,11 @@ class Instance(Protocol):
     async def wait(self) -> str:
         """Returns how it ended. For one caller at a time."""
 
+    def doze(self) -> None:
+        """Gives it no more CPU time until `wake`. Both must take microseconds."""
+
+    def wake(self) -> None: ...
+
     def stop(self) -> None:
         """Ends it at once, without asking the guest. `wait` returns when that is done."""
 

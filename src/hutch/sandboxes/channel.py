@@ -74,6 +74,7 @@ class Channel:
 
     def __init__(self, make_socket: Callable[[], socket.socket], address: str, key: str) -> None:
         self.key = key
+        self.around_calls: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self._make_socket, self._address = make_socket, address
         self._idle: list[_Connection] = []
         self._busy: set[_Connection] = set()
@@ -140,10 +141,13 @@ class Channel:
             raise RateLimitedError(f"The sandbox already has {MAX_CALLS} requests under way.")
         connection = None
         try:
-            self._busy.add(connection := self._idle.pop() if self._idle else await self._connect(seconds))
-            connection.reusable = False
-            connection.writer.write(json_frame(Kind.REQUEST, {"key": self.key, "call": name, "arguments": arguments}))
-            yield connection
+            with self.around_calls:
+                self._busy.add(connection := self._idle.pop() if self._idle else await self._connect(seconds))
+                connection.reusable = False
+                connection.writer.write(
+                    json_frame(Kind.REQUEST, {"key": self.key, "call": name, "arguments": arguments})
+                )
+                yield connection
         except HutchError:
             raise
         except (OSError, EOFError, RuntimeError) as error:  # uvloop raises the last for a closed transport.

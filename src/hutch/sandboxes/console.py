@@ -1,8 +1,11 @@
 """What a machine's runtime and agent print."""
 
+import asyncio
 import contextlib
 import os
 from pathlib import Path
+
+from ..host.processes import readable
 
 _KEPT = 8 << 10
 _PIPE_SIZE = 1 << 20
@@ -20,6 +23,11 @@ class Console:
     def open_for_guest(self) -> int:
         """For reading too, so that a write does not fail while no daemon runs."""
         return os.open(self._path, os.O_RDWR)
+
+    async def written(self, seconds: float) -> None:
+        """Returns when there is something to read, or nothing is left that could write, or time is up."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(readable(self._reader), seconds)
 
     def read(self) -> str:
         try:

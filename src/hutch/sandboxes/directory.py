@@ -65,11 +65,11 @@ class Directory:
     async def page(
         self, project: str, tags: Mapping[str, str], destroyed: bool, cursor: int | None, limit: int
     ) -> tuple[list[SandboxInfo], int | None]:
-        """Newest first. The first page also has those that are starting, which have no record yet."""
-        starting = [s.info for s in self if s.info.state == "starting" and s.info.project == project and cursor is None]
+        """Newest first. The first page also has those that are starting, whatever their records say."""
         page, following = await self._database.run(stored.page, project, tags, destroyed, cursor, limit)
-        recorded = {info.id for info in page}
-        return [i for i in starting[::-1] if tags.items() <= i.tags.items() and i.id not in recorded] + page, following
+        starting = {s.info.id: s.info for s in self if s.info.state == "starting" and s.info.project == project}
+        shown = [i for i in reversed(starting.values()) if cursor is None and tags.items() <= i.tags.items()]
+        return shown + [info for info in page if info.id not in starting], following
 
     async def history(self, project: str, reference: str | None, cursor: int, limit: int) -> list[Event]:
         id = (await self.find(project, reference)).info.id if reference else None

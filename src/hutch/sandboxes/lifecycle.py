@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Coroutine
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from ..host.backoff import attempts
@@ -88,6 +89,10 @@ class Lifecycle:
         self._schedule_lease(sandbox)
 
     async def adopt(self, record: stored.SandboxRecord, machine: Machine | None) -> None:
+        if machine and machine.alive and machine.unused:  # Its create never returned, and may be tried again.
+            await self._database.run(stored.erase, record.info)
+            await machine.destroy()
+            return
         sandbox = Sandbox(record)
         self._directory.add(sandbox)
         if machine:
@@ -130,17 +135,29 @@ class Lifecycle:
                 undo.callback(self._directory.remove, sandbox)
                 await self._capacity.admit()
                 undo.callback(self._capacity.release)
-                machine = await self._pools.claim(info, request.env)
-                undo.push_async_callback(machine.destroy)
-                sandbox.record.machine, info.expires_at = machine.id, _from_now(request.ttl)
-                running = replace(sandbox.record, info=replace(info, state="running"))
-                await self._database.run(stored.insert, running, "from the warm pool" if info.warm else "cold start")
+                machine = await self._pools.claim(info, partial(self._bind, sandbox, request))
                 undo.pop_all()
             machine.mark_used()
             info.state, sandbox.machine = "running", machine
             self._supervise(sandbox)
         finally:
             sandbox.changing.release()
+
+    async def _bind(self, sandbox: Sandbox, request: CreateSandbox, machine: Machine, seconds: float) -> None:
+        """The record is written while the agent takes the claim. Either both happen or neither stands."""
+        info = sandbox.info
+        sandbox.record.machine, info.expires_at = machine.id, _from_now(request.ttl)
+        running = replace(sandbox.record, info=replace(info, state="running"))
+        claimed, recorded = await asyncio.gather(
+            machine.claim(info, request.env, seconds),
+            self._database.run(stored.insert, running, "from the warm pool" if info.warm else "cold start"),
+            return_exceptions=True,
+        )
+        if recorded:
+            raise recorded
+        if claimed:
+            await self._database.run(stored.erase, info)
+            raise claimed
 
     def _supervise(self, sandbox: Sandbox) -> None:
         self._schedule_expiry(sandbox)

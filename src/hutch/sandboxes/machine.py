@@ -23,14 +23,19 @@ from ..models.errors import HostError, HutchError, UnavailableError
 from ..models.records import SandboxInfo
 from ..network.hub import Link
 from ..runtimes.interface import Instance, Launch
-from .channel import Channel
+from .channel import CALL_SECONDS, Arguments, Channel
 from .console import Console
+from .doze import Doze
 from .workshop import Workshop
 
 _BOOT_SECONDS = 60
 _MANIFEST = "machine.json"
 # Present until a caller could have run something. It is the host's word, since the guest's cannot be trusted.
 _UNUSED = "unused"
+
+
+class ClaimFailed(HostError):
+    pass
 
 
 class Manifest(BaseModel):
@@ -62,6 +67,7 @@ class Machine:
         self._console = Console(directory)
         self._instance: Instance | None = None
         self._exit: asyncio.Task[str] | None = None
+        self._doze: Doze | None = None
         self._quota: Quota | None = None
         self._limits = manifest.limits
         workshop.hub.keep(manifest.link)
@@ -128,23 +134,26 @@ class Machine:
             callback(self._exit.result())
 
     async def claim(self, info: SandboxInfo, env: dict[str, str], seconds: float) -> None:
-        """Gives the machine its limits, its identity and a new key."""
-        arguments = {
-            "new_key": self._key(info.id),
-            "metadata": {"id": info.id, "name": info.name, "tags": info.tags},
-            "env": env,
-            "limits": {"memory": info.memory, "disk": info.disk, "processes": info.processes},
-        }
-        await self.channel.call("claim", arguments, NoneType, seconds=seconds)
-        self.channel.key = self._key(info.id)
-        # Only now, so that a machine that still answers to its first key still has its first limits.
-        self._apply(_limits_of(info))
+        """Gives the machine its identity, a new key and its limits."""
+        metadata = {"id": info.id, "name": info.name, "tags": info.tags}
+        try:
+            await self._send_claim(self._key(info.id), metadata, env, _limits_of(info), seconds)
+            # Only now, so that a machine that still answers to its first key still has its first limits.
+            self._apply(_limits_of(info))
+        except (HutchError, OSError) as error:
+            raise ClaimFailed(f"The sandbox could not be given its identity and limits: {error}") from error
+
+    async def rehearse_claim(self) -> None:
+        await self._send_claim(self._key(), {"id": "unclaimed"}, {}, self._limits, CALL_SECONDS)
+
+    def doze(self) -> None:
+        if self._doze:
+            self._doze.now()
 
     def mark_used(self) -> None:
         (self.directory / _UNUSED).unlink(missing_ok=True)
 
     def resume_claim(self, info: SandboxInfo) -> None:
-        self.mark_used()
         self.channel.key = self._key(info.id)
         self._limits = _limits_of(info)
         self.freeze_disk(False)
@@ -181,6 +190,8 @@ class Machine:
     async def detach(self) -> None:
         """Lets go of it and leaves it as it is."""
         self.channel.close(partial(UnavailableError, "The daemon is stopping."))
+        if self._doze:
+            self._doze.close()
         if self._exit and self._exit.cancel():
             await asyncio.wait([self._exit])
         if self._instance:
@@ -223,12 +234,14 @@ class Machine:
         self._quota.set(self._limits.disk)
 
     async def _await_agent(self) -> None:
-        async for _ in attempts(_BOOT_SECONDS, first=0.002, longest=0.004):
+        # The agent says when it is ready. Knocking before that would only slow it down.
+        await self._console.written(_BOOT_SECONDS)
+        async for _ in attempts(CALL_SECONDS):
             with contextlib.suppress(UnavailableError):
                 return await self.channel.call("ping", {}, NoneType)
             if self._exit and self._exit.done():
                 raise HostError(self._exit.result())
-        raise HostError(f"its agent did not answer within {_BOOT_SECONDS} s")
+        raise HostError("its agent did not answer in time")
 
     def _watch(self, instance: Instance) -> None:
         async def report_exit() -> str:
@@ -239,6 +252,14 @@ class Machine:
             return how
 
         self._instance, self._exit = instance, asyncio.create_task(report_exit())
+        self._doze = self.channel.around_calls = Doze(instance, self.channel)
+
+    async def _send_claim(
+        self, key: str, metadata: Arguments, env: dict[str, str], limits: Limits, seconds: float
+    ) -> None:
+        arguments = {"new_key": key, "metadata": metadata, "env": env, "limits": vars(limits)}
+        await self.channel.call("claim", arguments, NoneType, seconds=seconds)
+        self.channel.key = key
 
     def _apply(self, limits: Limits) -> None:
         if limits.cpus != self._limits.cpus:

@@ -6,11 +6,12 @@ import os
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from ..guest.framing import Kind
 from ..host.backoff import attempts
-from ..models.errors import HostError, HostFullError, HutchError
+from ..models.errors import HostFullError, HutchError
 from ..models.records import PoolInfo, SandboxInfo
 from ..models.requests import StartProcess
 from ..store import pools as stored
@@ -19,7 +20,7 @@ from ..telemetry.logs import log
 from .background import Background
 from .capacity import Capacity
 from .channel import CALL_SECONDS
-from .machine import Machine
+from .machine import ClaimFailed, Machine
 from .processes import start_arguments
 from .workshop import Workshop
 
@@ -96,34 +97,31 @@ class Pools:
             self._wanted.set()
 
         pool.ready.append(machine)
+        machine.doze()
         machine.when_it_exits(died)
         return True
 
-    async def claim(self, info: SandboxInfo, env: dict[str, str]) -> Machine:
-        """A machine that answers as `info`. The claim is also the check that a pool member is healthy."""
+    async def claim(self, info: SandboxInfo, bind: Callable[[Machine, float], Awaitable[None]]) -> Machine:
+        """Finds a machine and has `bind` make it the sandbox's, with so many seconds for the agent to answer.
+
+        That is also the check on a pool member: if it fails with a ClaimFailed, a cold start takes its place.
+        """
         pool = self._pools[info.project, info.image]
         self._last_demand = time.monotonic()
         self._wanted.set()
         if pool.ready:
-            machine = _take(pool)
+            info.warm = True
             try:
-                await machine.claim(info, env, _CHECK_SECONDS)
-            except (HutchError, OSError) as error:
-                log.warning("a pool member failed its check", machine=machine.id, error=str(error))
-                self._discard(machine)
-            else:
+                machine = await _bind_or_destroy(_take(pool), bind, _CHECK_SECONDS)
                 pool.hits += 1
-                info.warm = True
                 return machine
+            except ClaimFailed as error:
+                log.warning("a pool member failed its check", error=str(error))
+        info.warm = False
         pool.misses += 1
         machine = await self._boot(info.project, info.image, background=False)
-        try:
-            await machine.claim(info, env, CALL_SECONDS)
-        except (HutchError, OSError) as error:
-            await machine.destroy()
-            raise HostError(f"The sandbox could not be given its limits and identity: {error}") from error
         self._last_demand = time.monotonic()
-        return machine
+        return await _bind_or_destroy(machine, bind, CALL_SECONDS)
 
     async def _boot(self, project: str, image: str, background: bool) -> Machine:
         try:
@@ -193,8 +191,20 @@ def _take(pool: _Pool) -> Machine:
     return machine
 
 
+async def _bind_or_destroy(
+    machine: Machine, bind: Callable[[Machine, float], Awaitable[None]], seconds: float
+) -> Machine:
+    try:
+        await bind(machine, seconds)
+    except Exception:
+        await machine.destroy()
+        raise
+    return machine
+
+
 async def _rehearse(machine: Machine) -> None:
     """Runs real commands. That checks the machine, and spares its owner the first-time costs of doing so."""
+    await machine.rehearse_claim()
     for _ in range(2):
         arguments = start_arguments(StartProcess(id=secrets.token_hex(8), command=["/bin/true"]))
         async with contextlib.aclosing(machine.channel.stream("exec", arguments, set(Kind))) as frames:

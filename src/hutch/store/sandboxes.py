@@ -42,6 +42,14 @@ def insert(connection: sa.Connection, record: SandboxRecord, message: str) -> No
     add_event(connection, info, "created", message)
 
 
+def erase(connection: sa.Connection, info: SandboxInfo) -> None:
+    """Takes back the record of a create that did not succeed."""
+    number = sa.select(sandboxes.c.number).where(sandboxes.c.id == info.id).scalar_subquery()
+    connection.execute(sandbox_tags.delete().where(sandbox_tags.c.sandbox == number))
+    connection.execute(events.delete().where(events.c.sandbox == info.id))
+    connection.execute(sandboxes.delete().where(sandboxes.c.id == info.id))
+
+
 def update(
     connection: sa.Connection, info: SandboxInfo, changes: dict[str, Any], event: tuple[str, str] | None
 ) -> None:

@@ -1,5 +1,6 @@
 """Starts and watches gVisor sandboxes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -35,7 +36,7 @@ class GvisorInstance:
         self.saved: Saved = {"pid": process.pid, "started": process.started}
 
     def poll(self) -> bool:
-        return self._process.alive
+        return not self._process.ends_within(0)
 
     async def wait(self) -> str:
         code = await self._process.wait()
@@ -47,9 +48,15 @@ class GvisorInstance:
             return f"the agent, PID 1, was ended by signal {code - 128} ({signal.strsignal(code - 128)})"
         return f"gVisor exited with code {code}"
 
+    def doze(self) -> None:
+        self._process.signal(signal.SIGSTOP)
+
+    def wake(self) -> None:
+        self._process.signal(signal.SIGCONT)
+
     def stop(self) -> None:
         # It is PID 1 of a namespace on the host, so the kernel ends all its helpers with it.
-        self._process.kill()
+        self._process.signal(signal.SIGKILL)
 
     def detach(self) -> None:
         self._process.close()
@@ -82,6 +89,9 @@ class Gvisor:
         return 8 * processes + 16 * (os.cpu_count() or 1) + 256
 
     def _run(self, launch: Launch, console: int) -> None:
+        # gVisor's threads wake each other at every system call. Without preemption on wake-up, which this
+        # policy turns off and the sandbox inherits, starting a program takes a third less time.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         namespaces.enter_network(launch.network_namespace)
         namespaces.unshare(namespaces.MOUNT)
         (disk := launch.directory / "disk").mkdir()
@@ -93,22 +103,22 @@ class Gvisor:
         with open(os.memfd_create("agent"), "r+b") as agent:
             agent.write(launch.agent)
             agent.seek(0)
-            try:
-                subprocess.run(
-                    ["sh", "-c", _JOIN, "sh", *launch.cgroup.entrances(), "--", *run],
-                    stdin=agent,
-                    stdout=console,
-                    stderr=console,
-                    cwd=launch.directory,
-                    env=programs.CLEAN_ENVIRONMENT,
-                    start_new_session=True,
-                    timeout=_START_SECONDS,
-                    check=True,
-                )
-            except subprocess.TimeoutExpired:
-                raise HostError(f"runsc did not finish within {_START_SECONDS} s") from None
-            except subprocess.CalledProcessError as error:
-                raise HostError(f"runsc failed with exit code {error.returncode}") from None
+            runsc = subprocess.Popen(
+                ["sh", "-c", _JOIN, "sh", *launch.cgroup.entrances(), "--", *run],
+                stdin=agent,
+                stdout=console,
+                stderr=console,
+                cwd=launch.directory,
+                env=programs.CLEAN_ENVIRONMENT,
+                start_new_session=True,
+            )
+        # Popen's own wait with a timeout polls, at up to 50 ms.
+        with runsc, contextlib.closing(HostProcess(runsc.pid)) as process:
+            if not process.ends_within(_START_SECONDS):
+                runsc.kill()
+                raise HostError(f"runsc did not finish within {_START_SECONDS} s")
+        if runsc.returncode:
+            raise HostError(f"runsc failed with exit code {runsc.returncode}")
 
 
 def _pass_namespace_check(directory: Path) -> None:

@@ -42,10 +42,6 @@ def describe(launch: Launch, disk: Path) -> dict[str, Any]:
             "dev.gvisor.spec.rootfs.source": str(launch.image.rootfs),
             "dev.gvisor.spec.rootfs.overlay": f"dir={disk}",
         },
-        "mounts": [
-            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["size=1m", "mode=755"]},
-            {"destination": "/dev/pts", "type": "devpts", "source": "devpts"},
-        ],
         "linux": {
             "namespaces": [
                 *({"type": kind} for kind in ("pid", "mount", "ipc", "uts")),
