@@ -24,6 +24,7 @@ _FLAGS = [
     f"--panic-log={_CRASH_LOG}",
     "--ignore-cgroups",
     "--network=sandbox",
+    "--qdisc=none",
     # With no host files to reach, this only makes the sandbox run as `nobody` in a user namespace, not as root.
     "--directfs=false",
     "--net-disconnect-ok",
