@@ -10,6 +10,8 @@ from pathlib import Path
 from ..guest import libc
 
 _PR_SET_CHILD_SUBREAPER = 36
+# The PID behind each open handle. Whoever holds the handle wants the exit code.
+_watched: dict[int, int] = {}
 
 
 class HostProcess:
@@ -21,6 +23,7 @@ class HostProcess:
         if not self.started or started not in (None, self.started):
             os.close(self._fd)
             raise ProcessLookupError(pid)
+        _watched[self._fd] = pid
 
     def ends_within(self, seconds: float) -> bool:
         exited = select.poll()
@@ -41,6 +44,7 @@ class HostProcess:
         return result and (result.si_status if result.si_code == os.CLD_EXITED else -result.si_status)
 
     def close(self) -> None:
+        del _watched[self._fd]
         os.close(self._fd)
 
 
@@ -57,6 +61,14 @@ async def readable(fd: int) -> None:
 def become_subreaper() -> None:
     """Sandboxes then become this process's children, so it learns how they ended."""
     libc.call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap_strays() -> None:
+    """A sandbox's helper processes become the main thread's children as it dies. Call this on that thread."""
+    children = set(map(int, Path("/proc/thread-self/children").read_bytes().split()))
+    for pid in children - set(_watched.values()):
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, os.WNOHANG)
 
 
 def _start_time(pid: int) -> str | None:

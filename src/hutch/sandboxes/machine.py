@@ -19,6 +19,7 @@ from ..host.backoff import attempts
 from ..host.cgroups import open_cgroup
 from ..host.config import Limits
 from ..host.disks import Quota
+from ..host.processes import reap_strays
 from ..models.errors import HostError, HutchError, UnavailableError
 from ..models.records import SandboxInfo
 from ..network.hub import Link
@@ -182,6 +183,8 @@ class Machine:
         if self._exit:
             await asyncio.wait([self._exit], timeout=10)
         await self.cgroup.remove()
+        reap_strays()
+        asyncio.get_running_loop().call_later(1, reap_strays)  # A process leaves its cgroup just before it is dead.
         await self.detach()
         self._workshop.cgroups.prune_above(self.cgroup.paths)
         self._workshop.hub.release(self.manifest.link)

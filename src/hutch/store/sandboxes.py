@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from ..models.errors import ConflictError
 from ..models.records import Event, SandboxInfo
 from .schema import NOT_DESTROYED, events, sandbox_tags, sandboxes
 
@@ -15,7 +16,7 @@ _UPDATE = sandboxes.update().where(sandboxes.c.id == sa.bindparam("target"))
 _NEWEST_FIRST = sandboxes.select().order_by(sandboxes.c.number.desc())
 
 
-class KeyUsed(Exception):
+class KeyUsed(ConflictError):
     """Another record has the same idempotency key."""
 
 

@@ -56,7 +56,7 @@ class GvisorInstance:
         self._process.signal(signal.SIGCONT)
 
     def stop(self) -> None:
-        # It is PID 1 of a namespace on the host, so the kernel ends all its helpers with it.
+        # Its helper processes have asked the kernel to kill them when it dies.
         self._process.signal(signal.SIGKILL)
 
     def detach(self) -> None:
