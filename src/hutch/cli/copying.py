@@ -1,6 +1,7 @@
 """`hutch cp`, and the progress bar of any transfer."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -61,5 +62,5 @@ def _progress_bar(label: str) -> Iterator[Progress | None]:
     name = progress.TextColumn("{task.description}", markup=False)
     columns = (name, progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(printable(label), total=None)
+        task = bar.add_task(printable(os.path.basename(os.path.normpath(label))[:20]), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -37,7 +37,7 @@ class Output:
         if len(self.segments) == self.spilled or self.segments[-1].weight >= CHUNK:
             self.segments.append(_Segment(self.end))
         segment = self.segments[-1]
-        segment.pieces.append((self.end, kind, data))
+        segment.pieces.append((self.end, int(kind), data))
         self.end = segment.end = self.end + len(data)
         segment.weight += len(data) + _PIECE_OVERHEAD
         self._spool.grew(self, len(data) + _PIECE_OVERHEAD)

@@ -19,7 +19,7 @@ _MS_RDONLY, _MS_NOSUID_NODEV, _MS_REMOUNT, _MS_BIND = 1, 6, 32, 4096
 _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP = 4, 15, 24
 # Either of these would exempt a process from the process limit.
 _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 21, 24
-_SHOWN_AT = {"hosts": "/etc/hosts", "hostname": "/etc/hostname", "meminfo": "/proc/meminfo"}
+_MEMINFO = f"{RUN}/private/meminfo"
 
 
 def boot() -> int:
@@ -42,9 +42,8 @@ def boot() -> int:
     os.mkdir(os.path.dirname(GROUPS), 0o700)
     os.mkdir(GROUPS, 0o700)
     _mount("cgroup", GROUPS, "cgroup", _MS_NOSUID_NODEV, "job")
-    for name, target in _SHOWN_AT.items():
-        _write(name, "")
-        _mount(f"{RUN}/{name}", target, None, _MS_BIND)
+    _write(_MEMINFO, "")
+    _mount(_MEMINFO, "/proc/meminfo", None, _MS_BIND)
     os.unlink(TMP_PLACEHOLDER)
     return private
 
@@ -52,16 +51,16 @@ def boot() -> int:
 def assume_identity(metadata: dict[str, object]) -> None:
     hostname = str(metadata["id"])
     socket.sethostname(hostname)
-    _write("metadata.json", json.dumps(metadata) + "\n")
-    _write("hostname", hostname + "\n")
-    _write("hosts", f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n")
+    _write(f"{RUN}/metadata.json", json.dumps(metadata) + "\n")
+    _write("/etc/hostname", hostname + "\n")
+    _write("/etc/hosts", f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n")
 
 
 def assume_limits(memory: int, processes: int) -> None:
     # Programs size their heaps by this, and gVisor's own copy describes the host.
     sizes = dict.fromkeys(("MemTotal", "MemFree", "MemAvailable"), memory >> 10)
     sizes |= dict.fromkeys(("Buffers", "Cached", "SwapTotal", "SwapFree"), 0)
-    _write("meminfo", "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
+    _write(_MEMINFO, "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
     # No process can be killed to free this memory, so it may take only half.
     _mount("shm", "/dev/shm", "tmpfs", _MS_NOSUID_NODEV, f"size={memory // 2},mode=1777")
     resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
@@ -71,9 +70,10 @@ def _mount(source: str | None, target: str, kind: str | None, flags: int, option
     libc.call("mount", source, target, kind, flags, options)
 
 
-def _write(name: str, text: str) -> None:
-    fd = os.open(f"{RUN}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+def _write(path: str, text: str) -> None:
+    # Over what is there, so that a claim has no disk block to allocate.
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
     try:
-        os.write(fd, text.encode())
+        os.ftruncate(fd, os.write(fd, text.encode()))
     finally:
         os.close(fd)

@@ -1,0 +1,55 @@
+import pytest
+from hypothesis import settings
+from support.daemon import Daemon
+
+from hutch import Sandbox
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_daemon():
+    daemon = Daemon("[pool]\nsize = 2\n")
+    daemon.start()
+    yield daemon
+    daemon.close()
+
+
+@pytest.fixture(autouse=True)
+def no_other_daemon(monkeypatch):
+    monkeypatch.delenv("HUTCH_URL", raising=False)
+    monkeypatch.delenv("HUTCH_TOKEN", raising=False)
+    monkeypatch.setenv("HUTCH_HOME", "/nonexistent")
+
+
+@pytest.fixture
+def daemon(shared_daemon, monkeypatch, no_other_daemon):
+    """Fails the test if destroying its sandboxes leaves a process, disk, link, cgroup or file."""
+    monkeypatch.setenv("HUTCH_HOME", str(shared_daemon.home))
+    yield shared_daemon
+    shared_daemon.start()
+    shared_daemon.destroy_all()
+    shared_daemon.assert_holds_only_its_pool()
+
+
+@pytest.fixture
+def own_daemon(monkeypatch, no_other_daemon):
+    """Makes daemons with settings of the test's own. The SDK talks to the last one made."""
+    daemons = []
+
+    def make(config="[pool]\nsize = 0\n", parent=None, start=True):
+        daemons.append(daemon := Daemon(config, parent))
+        monkeypatch.setenv("HUTCH_HOME", str(daemon.home))
+        if start:
+            daemon.start()
+        return daemon
+
+    yield make
+    for daemon in daemons:
+        daemon.close()
+
+
+@pytest.fixture
+def sandbox(daemon):
+    return Sandbox.create()

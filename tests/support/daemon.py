@@ -1,0 +1,156 @@
+"""A real daemon in a home of its own, and the checks that it leaves nothing behind."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+from hutch.cli.local_daemon import is_running
+from hutch.host.programs import PATH
+
+HUTCH = str(Path(sys.executable).with_name("hutch"))
+
+
+def eventually(condition, seconds=15):
+    """Returns the first true result."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+class Daemon:
+    def __init__(self, config="", parent=None):
+        self.home = Path(tempfile.mkdtemp(prefix="hutch-", dir=parent or "/var/tmp"))
+        (self.home / "hutch.toml").write_text(config)
+        self.env = {"PATH": PATH, "HUTCH_HOME": str(self.home), "HUTCH_PORT": "0", "HOST_ONLY": "not for guests"}
+        if "HUTCH_CACHE" in os.environ:
+            self.env["HUTCH_CACHE"] = os.environ["HUTCH_CACHE"]
+        self.http = httpx.Client(
+            transport=httpx.HTTPTransport(uds=str(self.home / "hutch.sock")), base_url="http://hutch/api/v1", timeout=60
+        )
+        self._cgroup_parents = set()
+
+    def cli(self, *arguments, env=None, text=True, **options):
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        command = [HUTCH, *map(str, arguments)]
+        return subprocess.run(command, env=self.env | (env or {}), capture_output=True, text=text, **options)
+
+    def report(self, *arguments):
+        done = self.cli(*arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def start(self):
+        if not is_running(str(self.home / "hutch.sock")):
+            done = self.cli("serve", "--detach")
+            assert done.returncode == 0, done.stderr
+        self.manifests()
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def kill(self, number=signal.SIGKILL):
+        self.manifests()
+        kill_and_wait(self.status()["pid"], number)
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def manifests(self):
+        found = {}
+        for path in self.home.glob("machines/*/machine.json"):
+            try:
+                found[path.parent.name] = manifest = json.loads(path.read_text())
+            except FileNotFoundError:
+                continue
+            self._cgroup_parents |= {Path(cgroup).parent for cgroup in manifest["cgroup"].values()}
+        return found
+
+    def manifest_of(self, sandbox):
+        """Found by the address that the guest has."""
+        address = sandbox.run("hostname -I").stdout.split()[0].split(".")
+        slot = (int(address[2]) * 256 + int(address[3])) // 4
+        return next(manifest for manifest in self.manifests().values() if manifest["link"]["slot"] == slot)
+
+    def pool_pids(self):
+        unused = {path.parent.name for path in self.home.glob("machines/*/unused")}
+        return [manifest["instance"]["pid"] for id, manifest in self.manifests().items() if id in unused]
+
+    def in_hub(self, *command):
+        nsenter = ["nsenter", f"--net={self.home}/network"]
+        return subprocess.run([*nsenter, *command], capture_output=True, text=True, check=True, env=self.env).stdout
+
+    def destroy_all(self):
+        while sandboxes := self.http.get("/sandboxes").json()["sandboxes"]:
+            for sandbox in sandboxes:
+                self.http.delete(f"/sandboxes/{sandbox['id']}").raise_for_status()
+
+    def holdings(self):
+        """How many there are of each thing that a machine has."""
+        self.manifests()
+        loops = [_read(path) for path in Path("/sys/block").glob("loop*/loop/backing_file")]
+        counts = {
+            "directories": len(list(self.home.glob("machines/*"))),
+            "disks": sum(str(self.home) in backing for backing in loops),
+        }
+        for parent in self._cgroup_parents:
+            if parent.exists():
+                counts[str(parent)] = sum(path.is_dir() for path in parent.iterdir())
+        if (self.home / "network").exists():
+            counts["links"] = len(json.loads(self.in_hub("ip", "-json", "link"))) - 1
+        return counts
+
+    def assert_holds_only_its_pool(self):
+        def leaks():
+            pools = self.http.get("/pools").json()["pools"]
+            expected = sum(pool["ready"] for pool in pools)
+            children = " ".join(map(_read, Path(f"/proc/{self.status()['pid']}/task").glob("*/children"))).split()
+            zombies = [pid for pid in children if ") Z " in _read(Path(f"/proc/{pid}/stat"))]
+            found = {name: count for name, count in self.holdings().items() if count != expected}
+            return found | ({"zombies": zombies} if zombies else {})
+
+        try:
+            eventually(lambda: not leaks())
+        except AssertionError:
+            raise AssertionError(f"leaked: {leaks()}") from None
+
+    def close(self):
+        """Keeps the home, with its log, if anything is wrong."""
+        self.start()
+        self.destroy_all()
+        assert self.cli("shutdown").returncode == 0
+        eventually(lambda: not any(self.holdings().values()))
+        assert not [parent for parent in self._cgroup_parents if parent.exists()]
+        assert str(self.home) not in Path("/proc/self/mountinfo").read_text()
+        crashes = (self.home / "daemon.log").read_text().count("Traceback")
+        assert not crashes, f"see {self.home}/daemon.log"
+        self.http.close()
+        shutil.rmtree(self.home)
+
+
+def kill_and_wait(pid, number=signal.SIGKILL):
+    fd = os.pidfd_open(pid)
+    try:
+        signal.pidfd_send_signal(fd, number)
+        assert select.select([fd], [], [], 30)[0]
+    finally:
+        os.close(fd)
+
+
+def _read(path):
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
