@@ -19,11 +19,15 @@ def test_every_route_over_tcp_needs_the_token(daemon):
         for path, methods in routes.items():
             for method in methods:
                 for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {token}"}):
-                    assert client.request(method, path, headers=headers).status_code == (200 if path == "/healthz" else 401)
+                    assert client.request(method, path, headers=headers).status_code == (
+                        200 if path == "/healthz" else 401
+                    )
     with pytest.raises(AuthError):
         Sandbox.list(url=url, token="wrong")
     assert Sandbox.create(url=url, token=token).run("echo hi").stdout == "hi\n"
-    assert daemon.cli("run", "true", env={"HUTCH_URL": url, "HUTCH_TOKEN": token, "HUTCH_HOME": "/none"}).returncode == 0
+    assert (
+        daemon.cli("run", "true", env={"HUTCH_URL": url, "HUTCH_TOKEN": token, "HUTCH_HOME": "/none"}).returncode == 0
+    )
 
 
 def test_the_token_is_stored_hashed_and_the_home_is_private(daemon):
@@ -91,7 +95,10 @@ def test_bad_requests_get_a_problem_and_change_nothing(daemon, sandbox):
         ("POST", f"{own}/files/changes", {"json": {"action": "explode", "path": "a"}}, 422, "explode"),
     ]:
         reply = daemon.http.request(method, path, **options)
-        assert (reply.status_code, reply.headers["Content-Type"]) == (status, "application/problem+json"), (path, reply.text)
+        assert (reply.status_code, reply.headers["Content-Type"]) == (status, "application/problem+json"), (
+            path,
+            reply.text,
+        )
         assert complaint in reply.json()["detail"]
     assert [each.id for each in Sandbox.list()] == [sandbox.id]
     assert (sandbox.processes(), sandbox.files.list()) == ([], [])

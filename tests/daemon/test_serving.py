@@ -45,7 +45,9 @@ def test_removing_the_token_replaces_it(own_daemon):
     daemon.restart()
     for token, status in ((old, 401), ((daemon.home / "token").read_text().strip(), 200)):
         headers = {"Authorization": f"Bearer {token}"}
-        assert httpx.get(daemon.status()["url"] + "/api/v1/pools", headers=headers, trust_env=False).status_code == status
+        assert (
+            httpx.get(daemon.status()["url"] + "/api/v1/pools", headers=headers, trust_env=False).status_code == status
+        )
 
 
 @pytest.mark.parametrize(

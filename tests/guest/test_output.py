@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from hutch.guest.framing import Kind
 from hutch.guest.output import Output, Spool
 
-writes = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([Kind.STDOUT, Kind.STDERR]), st.binary(min_size=1, max_size=300)), max_size=40)
+writes = st.lists(
+    st.tuples(st.integers(0, 2), st.sampled_from([Kind.STDOUT, Kind.STDERR]), st.binary(min_size=1, max_size=300)),
+    max_size=40,
+)
 
 
 @given(writes, st.integers(0, 3000), st.sampled_from([0, 2000, 1 << 30]), st.integers(0, 1000))

@@ -12,7 +12,9 @@ from hutch.guest.tree.pack import pack
 from hutch.guest.tree.unpack import Unpacker
 
 names = st.binary(min_size=1, max_size=6).filter(lambda n: n not in (b".", b"..") and not {0, ord("/")} & set(n))
-trees = st.dictionaries(names, st.recursive(st.binary(), lambda inner: st.dictionaries(names, inner), max_leaves=6), max_size=4)
+trees = st.dictionaries(
+    names, st.recursive(st.binary(), lambda inner: st.dictionaries(names, inner), max_leaves=6), max_size=4
+)
 
 
 def entry(kind, name=b"", content=b""):
@@ -55,7 +57,9 @@ def test_no_stream_touches_anything_outside_its_destination(data):
         name = st.sampled_from([b"a", b"b", b"a", b"b", b"..", b"../outside/a", b"b/a", bytes(outside / "a")])
         target = st.sampled_from([b"../outside", b"../outside/a", bytes(outside), bytes(outside / "a"), b"a", b"b/a"])
         kind = st.sampled_from([FILE, SYMLINK, HARDLINK])
-        entries = st.builds(entry, kind, name, target) | st.builds(entry, st.just(DIRECTORY), name) | st.just(entry(LEAVE))
+        entries = (
+            st.builds(entry, kind, name, target) | st.builds(entry, st.just(DIRECTORY), name) | st.just(entry(LEAVE))
+        )
         for stream in data.draw(st.lists(st.lists(entries, max_size=6), max_size=3)):
             with contextlib.suppress(TreeError, OSError):
                 unpack(b"".join([entry(DIRECTORY), *stream, entry(LEAVE)]), Path(scratch, "destination"))

@@ -170,7 +170,9 @@ def test_a_watch_sees_changes_in_new_directories_too(sandbox):
         while ("removed", "/workspace/a/late") not in seen:
             seen.append((lambda event: (event.type, event.path))(next(watch)))
     early = "/workspace/a/b/early"
-    assert {("created", early), ("modified", early), ("moved_from", early), ("moved_to", "/workspace/a/late")} <= set(seen)
+    assert {("created", early), ("modified", early), ("moved_from", early), ("moved_to", "/workspace/a/late")} <= set(
+        seen
+    )
 
 
 def test_a_watch_on_a_file_outlives_its_replacement(sandbox):

@@ -1,7 +1,6 @@
 """All traffic here stays inside the namespaces of the test's own daemon."""
 
 import json
-
 import socket
 import sys
 

@@ -119,7 +119,9 @@ print(count)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("load", [":(){ :|:& };:; sleep 600", "for i in $(seq 50); do (while :; do :; done) & done; wait"])
+@pytest.mark.parametrize(
+    "load", [":(){ :|:& };:; sleep 600", "for i in $(seq 50); do (while :; do :; done) & done; wait"]
+)
 def test_under_a_fork_bomb_or_a_hog_all_still_answers(daemon, load):
     sandbox, neighbour = Sandbox.create(), Sandbox.create()
     sandbox.start(load)

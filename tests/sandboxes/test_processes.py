@@ -56,7 +56,9 @@ def test_programs_that_cannot_run_give_127_and_126(sandbox):
 
 
 def test_a_timeout_ends_the_whole_tree_and_frees_its_ports(sandbox):
-    script = "(setsid python3 -m http.server 8000 &); until curl -so /dev/null localhost:8000; do :; done; echo up; sleep 60"
+    script = (
+        "(setsid python3 -m http.server 8000 &); until curl -so /dev/null localhost:8000; do :; done; echo up; sleep 60"
+    )
     result = sandbox.run(script, timeout=4)
     assert (result.timed_out, result.stdout, result.signal) == (True, "up\n", 9)
     assert sandbox.run("python3 -c \"import socket; socket.create_server(('', 8000))\"").exit_code == 0
@@ -90,7 +92,9 @@ def test_output_streams_as_it_comes_and_input_goes_in(sandbox):
 
 
 def test_a_character_split_across_chunks_decodes_whole(sandbox):
-    process = sandbox.start(r"printf 'a\360\237'; sleep .1; printf x >&2; sleep .1; printf '\220'; sleep .1; printf '\207'")
+    process = sandbox.start(
+        r"printf 'a\360\237'; sleep .1; printf x >&2; sleep .1; printf '\220'; sleep .1; printf '\207'"
+    )
     chunks = [chunk for chunk in process.output() if chunk.stream == "stdout"]
     assert len(chunks) > 1
     assert "".join(chunk.text for chunk in chunks) == process.wait().stdout == "a🐇"

@@ -1,0 +1,62 @@
+"""The examples, and the code in the docs, do what they say."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from hutch.cli.main import COMMANDS
+from hutch.host.config import Config
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(daemon, *arguments):
+    return subprocess.run([sys.executable, *arguments], env=daemon.env, cwd=ROOT, capture_output=True, text=True)
+
+
+def first_block(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_readmes_program(daemon):
+    assert python(daemon, "-c", first_block("README.md", "python")).stdout == "42\n\n"
+
+
+def test_the_http_pages_commands(daemon):
+    script = first_block("docs/http.md", "sh").replace("/var/lib/hutch", str(daemon.home))
+    script = script.replace("http://127.0.0.1:8122", daemon.status()["url"])
+    assert '"stdout": "Python 3.' in subprocess.check_output(["bash", "-ec", script], env=daemon.env, text=True)
+
+
+def test_the_documented_settings_are_the_defaults():
+    assert (
+        Config.model_validate(tomllib.loads(first_block("docs/configuration.md", "toml"))).model_dump()
+        == Config().model_dump()
+    )
+
+
+def test_every_command_is_documented():
+    assert set(re.findall(r"^\| `([a-z]+)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)) == set(COMMANDS)
+
+
+def test_run_project_tests(daemon, tmp_path):
+    (tmp_path / "test_it.py").write_text("import unittest\nclass T(unittest.TestCase):\n  def test(self): self.fail()")
+    done = python(daemon, "examples/run_project_tests.py", tmp_path)
+    assert done.returncode == 1
+    assert "FAILED (failures=1)" in done.stdout
+
+
+@pytest.mark.slow
+def test_judge_in_parallel(daemon):
+    verdicts = python(daemon, "examples/judge_in_parallel.py").stdout.splitlines()
+    assert verdicts == ["right: passed", "wrong: failed", "endless: timed out", "greedy: out of memory"]
+
+
+def test_come_back_later(daemon):
+    first, second = (python(daemon, "examples/come_back_later.py").stdout for _ in range(2))
+    assert first.startswith("visit 1,")
+    assert second == first.replace("visit 1", "visit 2")
