@@ -1,13 +1,17 @@
 """The cgroup under which one home keeps its machines."""
 
 import contextlib
+import errno
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ..models.errors import HostError
 from .cgroups import CONTROLLERS, read_counters, write_setting
 
 _DAEMON_LEAF = "daemon"
+_MOVE_ATTEMPTS = 100
 
 
 class CgroupTree:
@@ -26,16 +30,17 @@ class CgroupTree:
         # Together, the sandboxes must leave the host some process ids.
         available = min(int(Path("/proc/sys/kernel", limit).read_text()) for limit in ("pid_max", "threads-max"))
         write_setting(self._parents["pids"] / "pids.max", available * 3 // 4)
-        names = (
-            ("memory.limit_in_bytes", "memory.usage_in_bytes")
+        usage, *limits = (
+            ("memory.usage_in_bytes", "memory.limit_in_bytes")
             if self.version == 1
-            else ("memory.max", "memory.current")
+            else ("memory.current", "memory.max", "memory.high")
         )
         self._memory_ceilings = [
-            (int(limit), ancestor / names[1])
+            (int(limit), ancestor / usage)
             for ancestor in self._parents["memory"].parents
-            if (ancestor / names[0]).exists()
-            and (limit := (ancestor / names[0]).read_text().strip()).isdecimal()
+            for setting in limits
+            if (ancestor / setting).exists()
+            and (limit := (ancestor / setting).read_text().strip()).isdecimal()
             and int(limit) < 1 << 60
         ]
 
@@ -58,6 +63,9 @@ class CgroupTree:
 
     def close(self) -> None:
         _remove_if_empty(set(self._parents.values()))
+        if self.version == 2:
+            with contextlib.suppress(OSError):
+                _give_back(self._parents["pids"].parent)
 
 
 def _remove_if_empty(directories: set[Path]) -> None:
@@ -88,18 +96,60 @@ def _make_v2_parent(top: Path, own: Path, name: str) -> Path:
 
     Version 2 lets no cgroup with processes in it, such as a login session's, hand controllers down.
     """
-    if own != top and {"trusted.delegate", "user.delegate"} & set(os.listxattr(own)):
-        (own / _DAEMON_LEAF).mkdir(exist_ok=True)
-        for pid in (own / "cgroup.procs").read_text().split():
-            write_setting(own / _DAEMON_LEAF / "cgroup.procs", pid)
-        top = own
-    _hand_down_controllers(top)
-    (top / name).mkdir(exist_ok=True)
-    _hand_down_controllers(top / name)
-    return top / name
+    if own.name == _DAEMON_LEAF and own != top and not _is_delegated(own):
+        own = own.parent  # An earlier run moved whatever started this one.
+    base = own if _is_delegated(own) else top
+    if missing := set(CONTROLLERS) - set((base / "cgroup.controllers").read_text().split()):
+        raise HostError(f"The cgroup {base} has not been given these controllers: {', '.join(sorted(missing))}.")
+    (base / name).mkdir(exist_ok=True)
+    try:
+        _hand_down_controllers(base)
+        _hand_down_controllers(base / name)
+    except OSError:
+        _remove_if_empty({base / name})
+        raise
+    return base / name
+
+
+def _is_delegated(cgroup: Path) -> bool:
+    return not {"trusted.delegate", "user.delegate"}.isdisjoint(os.listxattr(cgroup))
 
 
 def _hand_down_controllers(cgroup: Path) -> None:
     control = cgroup / "cgroup.subtree_control"
-    for controller in set(CONTROLLERS) - set(control.read_text().split()):
-        write_setting(control, f"+{controller}")
+    if set(CONTROLLERS) <= set(control.read_text().split()):
+        return
+    # All in one write: with only cpu or pids on, a cgroup that has processes turns into a threaded domain.
+    enable = " ".join(f"+{controller}" for controller in CONTROLLERS)
+    # Only the host's root may keep its processes. A container's top cgroup looks like it, but may not.
+    _once_vacated(cgroup, cgroup / _DAEMON_LEAF, lambda: write_setting(control, enable))
+
+
+def _give_back(base: Path) -> None:
+    """Undoes the move into the leaf if nothing else is beneath `base`. Until then no process can start in it."""
+    leaf = base / _DAEMON_LEAF
+    if _is_root(base) or [child for child in base.iterdir() if child.is_dir()] != [leaf]:
+        return
+    write_setting(base / "cgroup.subtree_control", " ".join(f"-{controller}" for controller in CONTROLLERS))
+    _once_vacated(leaf, base, leaf.rmdir)
+
+
+def _is_root(cgroup: Path) -> bool:
+    return not (cgroup / "cgroup.type").exists()
+
+
+def _once_vacated(cgroup: Path, destination: Path, action: Callable[[], None]) -> None:
+    """Moves the processes out for as long as the kernel refuses `action`: they may fork and exit meanwhile."""
+    for _ in range(_MOVE_ATTEMPTS):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+        destination.mkdir(exist_ok=True)
+        # A process outside this PID namespace is listed as 0, and cannot be moved from here.
+        for pid in set((cgroup / "cgroup.procs").read_text().split()) - {"0"}:
+            with contextlib.suppress(ProcessLookupError):
+                write_setting(destination / "cgroup.procs", pid)
+        time.sleep(0.001)  # One that is exiting cannot be moved either, but soon goes.
+    return action()
