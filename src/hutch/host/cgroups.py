@@ -170,7 +170,9 @@ class CgroupV2(Cgroup):
         self._write("cpu.weight", 10 if background else 100)
 
     def limit_memory(self, size: int) -> None:
-        self._write("memory.max", size + MEMORY_HEADROOM)
+        # Above memory.high the kernel slows processes by how far over they are in proportion, and at memory.max
+        # it kills. A fixed gap between the two would not slow a large sandbox at all.
+        self._write("memory.max", size + max(MEMORY_HEADROOM, size // 16))
         self._write("memory.high", size)
 
     def memory_held(self) -> int:
