@@ -50,11 +50,11 @@ class MemoryGuard:
         try:
             while True:
                 await alarmed.wait()
+                alarmed.clear()  # Not afterwards, which would miss a loan made just as the last was taken back.
                 try:
                     await asyncio.wait_for(self._relieve(), RELIEF_SECONDS)
                 except TimeoutError:
                     return
-                alarmed.clear()
         finally:
             lender.cancel()
 
@@ -62,7 +62,9 @@ class MemoryGuard:
         with contextlib.suppress(OSError):  # The cgroup has gone with the sandbox.
             async for _ in self._cgroup.memory_alarms():
                 if self._cgroup.stalled(self._limit + self._lent - _SLACK):
-                    self._lent = min(self._lent + _LOAN, MEMORY_HEADROOM)
+                    # It may hold more than was lent: by an earlier daemon's loan, or because version 2 only slows it.
+                    taken = max(self._lent, self._cgroup.memory_held() - self._limit)
+                    self._lent = min(taken + _LOAN, MEMORY_HEADROOM)
                     self._cgroup.limit_memory(self._limit + self._lent)
                     alarmed.set()
 
