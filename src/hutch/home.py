@@ -1,6 +1,7 @@
 """Where a daemon keeps its state. Clients need to know this too, to find its socket."""
 
 import os
+import socket
 from pathlib import Path
 
 from .models.errors import HostError
@@ -22,6 +23,11 @@ class Home:
         self.token = path / "token"
         if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH:
             raise HostError(f"{self.socket} is too long a path for a Unix socket. Choose a shorter HUTCH_HOME.")
+
+    def is_served(self) -> bool:
+        """Whether a daemon is listening."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self.socket)) == 0
 
     @classmethod
     def from_environment(cls) -> "Home":

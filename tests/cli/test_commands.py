@@ -36,6 +36,7 @@ def test_exec_follows_dockers_habits(daemon, sandbox):
     done = daemon.cli("exec", *options, "sh", "-c", 'echo $A $MINE $PWD $USER "$@"', "-", "--", "-e", env={"MINE": "2"})
     assert done.stdout == "1 2 /tmp user -- -e\n"
     assert daemon.cli("exec", "-t", sandbox.id, "test", "-t", "1").returncode == 0
+    assert daemon.cli("exec", "-it", sandbox.id, "wc", "-c", input="abc", timeout=20).stdout.endswith("3\n")
     assert daemon.cli("exec", sandbox.id, "absent").returncode == 127
     assert daemon.cli("exec", "--timeout", "100ms", sandbox.id, "sleep", "60").returncode == 124
     assert daemon.cli("shell", sandbox.id, input="echo $((1+1))").stdout == "2\n"
@@ -90,6 +91,36 @@ def test_cp_goes_both_ways(daemon, sandbox, tmp_path):
     assert daemon.report("cp", tmp_path / "in", f"{sandbox.id}:/data")["bytes"] == 4
     assert daemon.cli("cp", f"{sandbox.id}:/data/a:b", ".", cwd=tmp_path).returncode == 0
     assert (tmp_path / "a:b").read_text() == "text"
+
+
+def test_cp_nests_in_a_directory_unless_asked_for_the_contents(daemon, sandbox, tmp_path):
+    """So a guest that swaps a file for a directory cannot overwrite what lies beside it."""
+    (tmp_path / "Makefile").write_text("mine")
+    sandbox.files.write("notes.txt/Makefile", "theirs")
+    daemon.cli("cp", f"{sandbox.id}:notes.txt", ".", cwd=tmp_path)
+    assert [(tmp_path / name).read_text() for name in ("Makefile", "notes.txt/Makefile")] == ["mine", "theirs"]
+    daemon.cli("cp", f"{sandbox.id}:notes.txt/.", ".", cwd=tmp_path)
+    assert (tmp_path / "Makefile").read_text() == "theirs"
+    for source in ("notes.txt", "notes.txt/."):
+        daemon.cli("cp", source, f"{sandbox.id}:/mnt", cwd=tmp_path)
+    assert [entry.name for entry in sandbox.files.list("/mnt")] == ["Makefile", "notes.txt"]
+
+
+def test_run_fetches_into_directories_and_works_as_any_user(daemon, tmp_path):
+    (tmp_path / "there").mkdir()
+    (tmp_path / "in").write_text("1")
+    options = ["-u", "1234", "-w", "/app", "--copy", "in", "--out", "f:new/", "--out", "f:there", "--out", "f:."]
+    assert daemon.cli("run", *options, "cp", "/workspace/in", "f", cwd=tmp_path).returncode == 0
+    assert [(tmp_path / name).read_text() for name in ("new/f", "there/f", "f")] == ["1"] * 3
+
+
+def test_a_gap_in_the_output_is_an_error(daemon):
+    sandbox = Sandbox.create(memory="128M", disk="16M")
+    process = sandbox.start("head -c 20M /dev/zero")
+    eventually(lambda: process.info().ended_at)
+    done = daemon.cli("logs", sandbox.id)
+    assert done.returncode == 125
+    assert "bytes of output are missing" in done.stderr
 
 
 def test_a_guests_text_cannot_drive_the_terminal(daemon, sandbox):

@@ -106,6 +106,14 @@ def test_a_daemon_restart_hangs_up_only_the_clients_that_went(daemon, shell, san
     shell.shows("is typed-meanwhile")
 
 
+@pytest.mark.slow
+def test_a_shutdown_and_a_start_are_no_hang_up_either(daemon, shell):
+    daemon.cli("shutdown")
+    shell.type("echo typed$?\r")
+    daemon.start()
+    shell.shows("typed0")
+
+
 def test_a_shell_without_a_sandbox_has_a_temporary_one(daemon):
     screen = Screen(daemon, "shell", "-u", "user")
     screen.shows("/workspace$")

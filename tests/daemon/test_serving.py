@@ -1,3 +1,5 @@
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -36,6 +38,21 @@ def test_shutdown_empties_the_pools_and_keeps_the_sandboxes(own_daemon):
     assert "still running: 1" in daemon.cli("shutdown").stderr
     assert daemon.holdings()["directories"] == 1
     assert daemon.cli("exec", "kept", "cat", "file").stdout == "kept"
+
+
+def test_sandboxes_that_have_gone_leave_the_daemon_no_descriptor(own_daemon):
+    daemon = own_daemon()
+
+    def descriptors_after_a_life():
+        sandbox = Sandbox.create()
+        next(sandbox.start("yes").output())
+        sandbox.files.write("file", sandbox.files.read("/bin/bash"))
+        sandbox.destroy()
+        time.sleep(0.2)
+        return len(os.listdir(f"/proc/{daemon.status()['pid']}/fd"))
+
+    first, *later = (descriptors_after_a_life() for _ in range(4))
+    assert max(later) <= first
 
 
 def test_removing_the_token_replaces_it(own_daemon):

@@ -74,6 +74,14 @@ def test_a_stream_that_ends_early_leaves_no_part_of_a_file(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+def test_a_retry_finishes_the_directories_that_the_first_attempt_made(tmp_path):
+    stream = ENTRY.pack(DIRECTORY, 0o551, 0, 0, 0) + entry(FILE, b"file", bytes(100)) + entry(LEAVE)
+    with pytest.raises(TreeError):
+        unpack(stream[:-50], tmp_path / "tree")
+    unpack(stream, tmp_path / "tree")
+    assert (tmp_path / "tree").stat().st_mode & 0o777 == 0o551
+
+
 def test_a_tree_that_is_too_deep_is_refused(tmp_path):
     with pytest.raises(TreeError, match="deep"):
         unpack(entry(DIRECTORY) + entry(DIRECTORY, b"d") * (MAX_DEPTH + 1), tmp_path)

@@ -51,6 +51,32 @@ def test_calls_in_flight_carry_on(daemon, sandbox, tmp_path):
     assert next(watch).path == "/tmp/seen"
 
 
+@pytest.mark.parametrize("direction", ["upload", "download"])
+def test_a_transfer_carries_on_with_its_modes(daemon, sandbox, tmp_path, direction):
+    (deep := tmp_path / "in/a/b").mkdir(parents=True)
+    (deep / "big").write_bytes(data := os.urandom(40 << 20))
+    deep.chmod(0o551)
+    crashes = [daemon.restart]
+
+    def crash_once(done, total):
+        if done > 10 << 20 and crashes:
+            crashes.pop()()
+
+    sandbox.files.upload(tmp_path / "in", "tree", user="user", progress=crash_once if direction == "upload" else None)
+    sandbox.files.download("tree", tmp_path / "out", progress=crash_once)
+    assert not crashes
+    assert sandbox.run("stat -c '%a %U' tree/a tree/a/b; ls -A tree/a/b").stdout == "755 user\n551 user\nbig\n"
+    assert ((tmp_path / "out/a/b").stat().st_mode & 0o777, (tmp_path / "out/a/b/big").read_bytes()) == (0o551, data)
+
+
+def test_what_cannot_be_adopted_does_not_stop_the_daemon(daemon, sandbox):
+    daemon.kill()
+    (stray := daemon.home / "machines/stray").write_text("")
+    daemon.start()
+    stray.unlink()
+    assert sandbox.run("true").exit_code == 0
+
+
 def test_crashes_at_any_moment_lose_repeat_and_leak_nothing(daemon):
     stop, moments = False, random.Random(1)
 
@@ -87,6 +113,7 @@ def test_what_happened_while_the_daemon_was_down_is_noticed(daemon):
     time.sleep(2)
     daemon.start()
     assert (dead.info().state, dead.info().reason) == ("failed", "it ended while the daemon was not running")
+    assert "hutch-agent: ready" in dead.info().console
     eventually(lambda: expired.info().state == "destroyed")
     assert hog.wait(30).oom_killed
 

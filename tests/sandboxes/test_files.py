@@ -52,6 +52,15 @@ def test_a_write_keeps_the_mode_the_owner_and_links(sandbox):
     assert sandbox.files.readlink("link") == "bin/script"
 
 
+def test_a_write_as_a_user_has_only_that_users_rights(sandbox):
+    sandbox.run("ln -s /etc/passwd input; ln -s /etc dir", user="user")
+    for path in ("input", "dir/new"):
+        with pytest.raises(PermissionError):
+            sandbox.files.write(path, "mine", user="user")
+    sandbox.files.write("/etc/still-root", "")
+    assert sandbox.run("stat -c %U:%G /etc/passwd /etc/still-root; id -G").stdout == "root:root\nroot:root\n0\n"
+
+
 def test_each_operation_does_what_its_name_says(sandbox):
     files = sandbox.files
     files.mkdir("a/b", mode=0o700)
@@ -90,6 +99,8 @@ def test_errors_are_pythons_own(sandbox):
         (lambda: files.remove("full"), OSError, errno.ENOTEMPTY),
         (lambda: files.copy("full", "full/dir/again"), OSError, errno.EINVAL),
         (lambda: files.readlink("file"), OSError, errno.EINVAL),
+        (lambda: files.mkdir("a/" * 1500), OSError, errno.ENAMETOOLONG),
+        (lambda: files.truncate("file", "100G") or files.read("file"), OSError, errno.EFBIG),
         (lambda: files.read("pipe"), OSError, errno.EINVAL),
         (lambda: files.read("/dev/zero"), OSError, errno.EINVAL),
     ]:
@@ -130,7 +141,9 @@ def test_a_single_file_goes_into_a_directory_or_becomes_the_path(sandbox, tmp_pa
     for destination in ("/tmp", "new/", "renamed"):
         sandbox.files.upload(tmp_path / "one", destination, user="user")
     assert sandbox.run("stat -c %U /tmp/one new new/one renamed").stdout == "user\n" * 4
-    sandbox.files.download("renamed", tmp_path)
+    with pytest.raises(IsADirectoryError, match="end it with /"):
+        sandbox.files.download("renamed", tmp_path)
+    sandbox.files.download("renamed", f"{tmp_path}/")
     sandbox.files.download("renamed", tmp_path / "other")
     assert (tmp_path / "renamed").read_text() == (tmp_path / "other").read_text() == "1"
 

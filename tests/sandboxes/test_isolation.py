@@ -1,5 +1,6 @@
 """All traffic here stays inside the namespaces of the test's own daemon."""
 
+import errno
 import json
 import socket
 import sys
@@ -23,10 +24,12 @@ def test_a_sandbox_has_no_route_but_to_the_hub_and_the_hub_leads_nowhere(daemon,
 
 
 def test_a_sandbox_reaches_neither_a_neighbour_nor_the_hosts_loopback(daemon, sandbox):
-    neighbour = Sandbox.create().run("hostname -I").stdout.split()[0]
+    def connect(address, port):
+        return int(sandbox.run(["python3", "-c", CONNECT, address, str(port)]).stdout)
+
+    assert connect(Sandbox.create().run("hostname -I").stdout.split()[0], AGENT_PORT) == errno.EHOSTUNREACH
     with socket.create_server(("127.0.0.1", 0)) as ours:
-        for address, port in ((neighbour, AGENT_PORT), ours.getsockname()):
-            assert int(sandbox.run(["python3", "-c", CONNECT, address, str(port)]).stdout) != 0
+        assert connect(*ours.getsockname()) == errno.ECONNREFUSED
 
 
 def test_a_user_inside_cannot_command_the_agent(sandbox):

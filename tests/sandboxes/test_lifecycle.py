@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -84,6 +85,17 @@ def test_a_time_to_live_ends_the_sandbox_unless_it_is_extended(daemon):
     assert extended.info().state == unlimited.info().state == "running"
     extended.destroy()
     assert [event.type for event in extended.history()] == ["created", "extended", "destroyed"]
+
+
+def test_an_extension_at_the_last_moment_either_holds_or_is_refused(daemon):
+    extended = []
+    for milliseconds in range(8):
+        sandbox = Sandbox.create()
+        time.sleep(max(sandbox.extend(0.05).expires_at.timestamp() - time.time() - milliseconds / 2000, 0))
+        with contextlib.suppress(NotRunningError):
+            extended.append(sandbox.extend("10m").id)
+    time.sleep(0.2)
+    assert [sandbox.id for sandbox in Sandbox.list()] == extended[::-1]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.daemon import eventually
 
-from hutch import FileError, HostFullError, NotRunningError, Sandbox
+from hutch import ConflictError, FileError, HostFullError, NotRunningError, Sandbox
 
 HOG = "python3 -c 'kept = []\nwhile True: kept.append(b\"x\" * (1 << 20))'"
 
@@ -118,6 +118,14 @@ print(count)
     assert 30 <= int(sandbox.run(["python3", "-c", program], user=user).stdout) <= 40
 
 
+def test_commands_count_towards_the_process_limit(daemon):
+    sandbox = Sandbox.create(processes=32)
+    for _ in range(32):
+        sandbox.start(["sleep", "60"])
+    with pytest.raises(ConflictError, match="limit of 32"):
+        sandbox.start(["sleep", "60"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "load", [":(){ :|:& };:; sleep 600", "for i in $(seq 50); do (while :; do :; done) & done; wait"]
@@ -149,6 +157,10 @@ def test_a_full_host_queues_briefly_and_then_refuses(own_daemon):
     assert (refused.status_code, refused.headers["Retry-After"], refused.json()["code"]) == (503, "5", "host_full")
     assert refused.elapsed.total_seconds() >= 2
     with ThreadPoolExecutor(1) as threads:
+        abandoned = threads.submit(Sandbox.create, name="queued")
+        eventually(lambda: len(Sandbox.list()) == 2)
+        Sandbox.get("queued").destroy()
+        assert isinstance(abandoned.exception(), NotRunningError)
         queued = threads.submit(Sandbox.create)
         eventually(lambda: len(Sandbox.list()) == 2)
         first.destroy()

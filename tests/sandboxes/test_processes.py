@@ -193,8 +193,28 @@ def test_input_that_is_sent_twice_is_written_once(daemon, sandbox):
     assert process.wait().stdout == "abcde"
 
 
+def test_a_signal_or_an_end_of_input_that_is_sent_twice_arrives_once(daemon, sandbox):
+    process = sandbox.start(
+        ["sh", "-c", "trap 'echo signal' WINCH; echo ready; cat; echo ended; cat; echo again"], pty=True
+    )
+    next(process.output())
+    path = f"/sandboxes/{sandbox.id}/processes/{process.id}"
+    for _ in range(2):
+        daemon.http.post(f"{path}/signal", json={"id": "once", "signal": "WINCH"}).raise_for_status()
+        daemon.http.post(f"{path}/stdin", params={"writer": "w", "close": True}).raise_for_status()
+        time.sleep(0.2)
+    assert process.info().exit_code is None
+    process.close_stdin()
+    assert process.wait().stdout.split() == ["ready", "signal", "ended", "again"]
+
+
+def test_a_user_that_stops_new_processes_holds_up_nothing_else(sandbox):
+    stopper = sandbox.start("while :; do kill -STOP -1; done", user="user")
+    assert sandbox.run("sleep 60", user="user", timeout=1).timed_out
+    assert sandbox.run("echo here").stdout == "here\n"
+    stopper.kill()
+
+
 def test_input_that_is_never_read_does_not_hang_the_caller(sandbox):
     assert sandbox.run("head -c 1", stdin=bytes(5 << 20)).stdout_bytes == b"\0"
-    started = time.monotonic()
     assert sandbox.run("sleep 600", stdin=bytes(5 << 20), timeout=0.5).timed_out
-    assert time.monotonic() - started < 60

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from hutch.cli.local_daemon import is_running
+from hutch.home import Home
 from hutch.host.programs import PATH
 
 HUTCH = str(Path(sys.executable).with_name("hutch"))
@@ -52,7 +52,7 @@ class Daemon:
         return json.loads(done.stdout)
 
     def start(self):
-        if not is_running(str(self.home / "hutch.sock")):
+        if not Home(self.home).is_served():
             done = self.cli("serve", "--detach")
             assert done.returncode == 0, done.stderr
         self.manifests()

@@ -2,17 +2,19 @@
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import Annotated
 from urllib.parse import parse_qs
 
-from fastapi import Request
+from fastapi import Query, Request
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 
 from ..models.errors import InvalidError
-from ..models.requests import GuestPath, explain
+from ..models.requests import MAX_OFFSET, GuestPath, explain
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.service import Sandboxes
 
+Offset = Annotated[int, Query(ge=0, le=MAX_OFFSET)]
 _GUEST_PATH: TypeAdapter[str] = TypeAdapter(GuestPath)
 
 

@@ -17,10 +17,10 @@ _IN_SANDBOX = re.compile(r"([A-Za-z0-9][\w.-]*):(.*)", re.DOTALL)
 
 
 def cp(parser: Parser, words: list[str]) -> None:
-    parser.epilog = "A directory's contents are merged into the destination. Write ./a:b for a local name with a colon."
+    parser.epilog = "As with cp, write DIR/. for a directory's contents. Write ./a:b for a local name with a colon."
     parser.add_argument("source", help="a local path, or SANDBOX:PATH")
     parser.add_argument("destination", help="the other of the two")
-    parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="who owns what is copied in; default: root")
+    parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="copy in as this user; default: root")
     parser.add_json()
     options = parser.parse_args(words)
     source, destination = _IN_SANDBOX.fullmatch(options.source), _IN_SANDBOX.fullmatch(options.destination)
@@ -29,11 +29,23 @@ def cp(parser: Parser, words: list[str]) -> None:
     ensure_daemon()
     sandbox, path = Sandbox.get(remote[1]), remote[2] or "."
     if source:
-        transfer = download(sandbox, path, options.destination, None)
+        transfer = download(sandbox, path, local_landing(path, options.destination), None)
     else:
+        path = _landing(options.source, path, sandbox.files.exists(path + "/"))
         transfer = upload(sandbox, options.source, path, options.user)
     if options.json:
         print_json(transfer)
+
+
+def local_landing(source: str, destination: str) -> str:
+    return _landing(source, destination, os.path.isdir(destination) and not os.path.islink(destination))
+
+
+def _landing(source: str, destination: str, is_directory: bool) -> str:
+    """The rules of `cp`: a source goes into a directory under its own name, unless it ends with `/.`."""
+    if os.path.basename(source.rstrip("/")) in ("", ".", ".."):
+        return os.path.join(destination, ".")
+    return os.path.join(destination, "") if is_directory else destination
 
 
 def upload(sandbox: Sandbox, local: str, path: str, user: str | None) -> Transfer:

@@ -1,32 +1,27 @@
 """The daemon of this machine's home."""
 
 import os
-import socket
 import sys
 from typing import NoReturn
 
+from ..home import Home
 from ..models.errors import HostError, UnreachableError
 from ..sdk.endpoint import Endpoint
 from .arguments import OWN_ERROR
 
 
-def is_running(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        try:
-            probe.connect(path)
-        except PermissionError:
-            raise UnreachableError(
-                "Only root can use this machine's daemon. Use sudo, or set HUTCH_URL and HUTCH_TOKEN."
-            ) from None
-        except OSError:
-            return False
-    return True
+def local_home() -> Home | None:
+    """None if HUTCH_URL names another daemon."""
+    if not Endpoint.find().socket:
+        return None
+    if os.geteuid():
+        raise UnreachableError("Only root can use this machine's daemon. Use sudo, or set HUTCH_URL and HUTCH_TOKEN.")
+    return Home.from_environment()
 
 
 def ensure_daemon() -> None:
-    """Starts the home's daemon, setting the host up first, unless it is running or HUTCH_URL names another."""
-    path = Endpoint.find().socket
-    if path and not is_running(path):
+    """Starts the home's daemon if none runs, setting the host up first."""
+    if (home := local_home()) and not home.is_served():
         import subprocess  # Not at the top: it would slow every command.
 
         # The daemon must not hold this process's pipes, or whoever reads them would wait for ever.

@@ -11,7 +11,7 @@ from ..sdk.client import blocking_client
 from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
 from .arguments import Parser
-from .local_daemon import become, ensure_daemon, is_running
+from .local_daemon import become, ensure_daemon, local_home
 from .report import print_fields, print_json, warn
 
 _STOP_SECONDS = 120
@@ -45,16 +45,15 @@ def status(parser: Parser, words: list[str]) -> None:
 
 def shutdown(parser: Parser, words: list[str]) -> None:
     parser.parse_args(words)
-    endpoint = Endpoint.find()
-    if endpoint.socket and not is_running(endpoint.socket):
-        if not Home.from_environment().socket.exists():
+    if (home := local_home()) and not home.is_served():
+        if not home.socket.exists():
             return warn("No daemon is running.")
         ensure_daemon()  # It crashed or was sent SIGTERM, and its pools are still there to be emptied.
-    client = blocking_client(endpoint)
+    client = blocking_client(Endpoint.find())
     running = drive(client.call("GET", "/status"))["running"]
     drive(client.call("POST", "/shutdown"))
-    if endpoint.socket:
-        _wait_for_exit(Home.from_environment())
+    if home:
+        _wait_for_exit(home)
     if running:
         warn(f"Sandboxes still running: {running}. `hutch rm --all` destroys them.")
     return None

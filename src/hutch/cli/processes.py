@@ -3,7 +3,7 @@
 from ..models.errors import ConflictError, NotFoundError
 from ..models.records import ProcessInfo
 from ..sdk.blocking import Sandbox
-from .arguments import Parser
+from .arguments import OWN_ERROR, Parser
 from .local_daemon import ensure_daemon
 from .relay import print_output
 from .report import print_json, print_table, printable, relative
@@ -25,7 +25,7 @@ def ps(parser: Parser, words: list[str]) -> None:
         print_table([("ID", "PID", "STATE", "TERMINAL", "STARTED", "COMMAND"), *rows])
 
 
-def logs(parser: Parser, words: list[str]) -> None:
+def logs(parser: Parser, words: list[str]) -> int:
     parser.add_sandbox()
     parser.add_argument("process", nargs="?", help="default: the newest, or the console of a failed sandbox")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the command ends")
@@ -35,9 +35,9 @@ def logs(parser: Parser, words: list[str]) -> None:
     sandbox = Sandbox.get(options.sandbox)
     if sandbox.last_seen.console is not None and not options.process:
         print(printable(sandbox.last_seen.console), end="")
-    else:
-        process = sandbox.process(options.process or _newest(sandbox.processes(), "has run no command"))
-        print_output(process.output(options.offset, follow=options.follow))
+        return 0
+    process = sandbox.process(options.process or _newest(sandbox.processes(), "has run no command"))
+    return 0 if print_output(process.output(options.offset, follow=options.follow)) else OWN_ERROR
 
 
 def kill(parser: Parser, words: list[str]) -> None:

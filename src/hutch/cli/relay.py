@@ -37,10 +37,14 @@ def print_output(chunks: Iterable[Chunk]) -> bool:
     complete = True
     for chunk in chunks:
         if chunk.missed:
-            warn(f"{chunk.missed} bytes of output are missing here: the sandbox had no room to keep them.")
+            warn_of_gap(chunk.missed)
             complete = False
         write_all(1 if chunk.stream == "stdout" else 2, chunk.data)
     return complete
+
+
+def warn_of_gap(size: int) -> None:
+    warn(f"{size} bytes of output are missing: the sandbox had no room to keep them until they were read.")
 
 
 def exit_code(info: ProcessInfo | None) -> int:

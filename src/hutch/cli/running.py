@@ -9,7 +9,7 @@ from ..models.errors import HutchError, InvalidError
 from ..sdk.blocking import Sandbox
 from ..sdk.lease import LEASE_SECONDS
 from .arguments import OWN_ERROR, Parser, creation_options, environment_of, without_separator
-from .copying import download, upload
+from .copying import download, local_landing, upload
 from .local_daemon import ensure_daemon
 from .relay import relay
 from .report import warn
@@ -33,10 +33,13 @@ def run(parser: Parser, words: list[str]) -> int:
         os.stat(source)
     env = environment_of(options)
     with _temporary_sandbox(options) as sandbox:
-        if options.workdir:
-            sandbox.files.mkdir(workdir, user=options.user)
+        if options.user:
+            sandbox.files.chown(_WORKSPACE, options.user)
         for source in options.copy:
-            upload(sandbox, source, _WORKSPACE + "/", options.user)
+            upload(sandbox, source, _WORKSPACE, options.user)
+        if options.workdir and not sandbox.files.exists(workdir):
+            sandbox.files.mkdir(workdir)
+            sandbox.files.chown(workdir, options.user or "root")
         code = _start_and_follow(sandbox, command, options, env, detachable=False)
         for path, local, within in outputs:
             try:
@@ -88,6 +91,7 @@ def _output(workdir: str, out: str) -> tuple[str, str, str | None]:
     path, _, local = out.partition(":")
     if not path:
         raise InvalidError(f"--out takes PATH or PATH:LOCAL, not {out!r}.")
+    local = local and local_landing(path, local)
     path = posixpath.normpath(posixpath.join(workdir, path))
     if local and (os.path.isabs(local) or ".." in local.split(os.sep)):
         return path, local, None

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 
 from ..models.errors import HutchError
 from ..sdk.blocking import Process
-from .relay import exit_code, in_background, read_input, write_all
+from .arguments import OWN_ERROR
+from .relay import exit_code, in_background, read_input, warn_of_gap, write_all
 from .report import warn
 
 _CTRL_P, _CTRL_Q = b"\x10", b"\x11"
@@ -47,9 +48,13 @@ def interact(process: Process, *, keyboard: bool = True, reattach: str | None = 
     news: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
     keys: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
+    gaps: list[int] = []
+
     def show_output() -> None:
         try:
             for chunk in process.output(max(written - _REPLAY, 0)):
+                if chunk.missed and chunk.offset > written:
+                    gaps.append(chunk.missed)
                 write_all(1, _QUERIES.sub(b"", chunk.data) if chunk.offset < written else chunk.data)
             news.put(None)
         except (HutchError, OSError) as error:
@@ -69,8 +74,12 @@ def interact(process: Process, *, keyboard: bool = True, reattach: str | None = 
             in_background(lambda: _read_keys(keys, news if reattach and os.isatty(0) else None))
             in_background(lambda: _send_keys(keys, process))
         outcome = news.get()
+    if gaps:
+        warn_of_gap(sum(gaps))
     if outcome is None:
-        return exit_code(process.last_seen)
+        code = exit_code(process.last_seen)
+        # On a screen the gap has long scrolled by, but output that was redirected is now wrong.
+        return OWN_ERROR if gaps and not os.isatty(1) else code
     if os.isatty(1):
         write_all(1, _RESET + b"\n")
     if not isinstance(outcome, _Detached):

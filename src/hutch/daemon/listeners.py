@@ -1,17 +1,15 @@
-"""The sockets that the API is served on."""
+"""The home's socket, and the HTTP that is spoken on every socket."""
 
-import errno
+import asyncio
 import socket
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..home import Home
-from ..host.config import DEFAULT_PORT, Server
-from ..models.errors import HostError
-from ..telemetry.logs import log
+from ..host.ports import BACKLOG
 
-BACKLOG = 4096
 MAX_HEAD = 64 << 10
+HEAD_SECONDS = 30
 
 
 def listen_locally(home: Home) -> socket.socket:
@@ -26,36 +24,24 @@ def listen_locally(home: Home) -> socket.socket:
     return listener
 
 
-def listen_on_tcp(settings: Server) -> socket.socket | None:
-    """None if another program, such as another home's daemon, has the default port and no other was asked for."""
-    port = DEFAULT_PORT if settings.port is None else settings.port
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        listener = socket.create_server((settings.host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        if settings.port is not None or error.errno != errno.EADDRINUSE:
-            raise HostError(f"Cannot listen: {error.strerror}. Choose another port with HUTCH_PORT.") from error
-        log.warning("the default port is taken; serving the Unix socket only", port=port)
-        return None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    return listener
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 class BoundedHttp(HttpToolsProtocol):
-    """uvicorn's fast parser has no limit on the size of a request's line and headers."""
+    """uvicorn's fast parser has no limit on the size of a request's line and headers, or the time that they take."""
 
     _head_size: int | None = 0
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_deadline()
+
+    def _start_deadline(self) -> None:
+        self._deadline = self._deadline or self.loop.call_later(HEAD_SECONDS, self.transport.close)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self._head_size is not None:
             self._head_size += len(data)
+            self._start_deadline()
             if self._head_size > MAX_HEAD and not self.transport.is_closing():
                 self.send_400_response(f"The request's line and headers are over the limit of {MAX_HEAD} bytes.")
 
@@ -64,7 +50,9 @@ class BoundedHttp(HttpToolsProtocol):
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        self._head_size = None
+        if self._deadline:
+            self._deadline.cancel()
+        self._head_size = self._deadline = None
         if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MAX_HEAD:
             raise ValueError("head too large")
         super().on_headers_complete()

@@ -22,6 +22,7 @@ from ..api.gate import Gate
 from ..home import Home
 from ..host.config import Config
 from ..host.durable import write_durably
+from ..host.ports import BACKLOG, listen_on_tcp, url_of
 from ..models.errors import HostError
 from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
 from ..sandboxes.workshop import Supplies
@@ -29,7 +30,7 @@ from ..store import tokens
 from ..store.database import Database
 from ..telemetry import logs
 from .detach import detach
-from .listeners import BACKLOG, BoundedHttp, listen_locally, listen_on_tcp, url_of
+from .listeners import BoundedHttp, listen_locally
 
 _LOCK_SECONDS = 60
 _KEEP_ALIVE_SECONDS = 600
@@ -57,9 +58,8 @@ def _take_lock(home: Home, lock: int) -> bool:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(str(home.socket)) == 0:
-                return False
+        if home.is_served():
+            return False
         time.sleep(0.02)
     raise HostError(f"A daemon holds {home.lock} but is not serving. See {home.log}.")
 
@@ -70,7 +70,7 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
     def shut_down() -> None:
-        home.socket.unlink(missing_ok=True)  # Tells clients that no daemon is coming back.
+        home.socket.unlink(missing_ok=True)  # So that new clients do not wait for a daemon to come back.
         stopping.set()
 
     tcp = listen_on_tcp(config.server)

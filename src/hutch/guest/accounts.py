@@ -1,6 +1,14 @@
 """Users and groups of the image. Read from its files, since its NSS modules do not fit the agent's libc."""
 
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from . import libc
 from .refusal import Refusal
+
+_SYSTEM_CALLS = {"x86_64": (116, 119, 117), "aarch64": (159, 149, 147)}  # setgroups, setresgid, setresuid
 
 
 class Account:
@@ -26,6 +34,30 @@ def find_account(user: str) -> Account:
         gids = [int(row[2]) for row in _rows("/etc/group", 4) if row[0] == group]
         account.gid = gids[0] if gids else _number(group, "group")
     return account
+
+
+@contextmanager
+def acting_as(user: str | None) -> Iterator[None]:
+    """Gives this thread alone the user's rights to files, so that the user's links cannot borrow root's.
+
+    Its real and saved ids stay root's, or the user could signal it.
+    """
+    if user is None:
+        yield
+        return
+    account = find_account(user)
+    groups = account.groups()
+    # The C library's own functions would change every thread.
+    set_groups, set_gids, set_uids = _SYSTEM_CALLS[os.uname().machine]
+    try:
+        libc.call("syscall", set_groups, len(groups), struct.pack(f"{len(groups)}I", *groups))
+        libc.call("syscall", set_gids, 0, account.gid, 0)
+        libc.call("syscall", set_uids, 0, account.uid, 0)
+        yield
+    finally:
+        libc.call("syscall", set_uids, 0, 0, 0)
+        libc.call("syscall", set_gids, 0, 0, 0)
+        libc.call("syscall", set_groups, 0, None)
 
 
 def _number(text: str, what: str) -> int:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable
 from . import files, memory, system
 from .connection import Connection
 from .output import Spool
-from .processes import Processes
+from .processes import MAX_RUNNING, Processes
 from .reactor import Reactor
+from .spawn import Command
 from .tree import Tally
 from .tree.pack import measure, pack
 from .watches import Watches
@@ -55,6 +56,7 @@ class Agent:
             system.assume_limits(limits["memory"], limits["processes"])
             self._spool.memory_budget = min(limits["memory"] // 16, 32 << 20)
             self._spool.disk_budget = limits["disk"] // 4
+            self.processes.limit = min(limits["processes"], MAX_RUNNING)
             self._limits = limits
         self.processes.forget_all()
         self.processes.env = env
@@ -63,13 +65,16 @@ class Agent:
     def do_free_memory(self, _: Connection, needed: int) -> object:
         return memory.kill_largest(self.processes, needed)
 
-    def do_start(self, _: Connection, viewer: str | None, **start: Any) -> object:
-        process = self.processes.start(**start)
+    def do_start(self, _: Connection, id: str, timeout: float | None, viewer: str | None, **command: Any) -> object:
+        process = self.processes.start(id, Command(**command), timeout)
         process.viewer_joined(viewer)
         return process.describe()
 
-    def do_exec(self, connection: Connection, viewer: str | None, **start: Any) -> object:
-        return self.do_output(connection, self.processes.start(**start).id, 0, True, viewer)
+    def do_exec(
+        self, connection: Connection, id: str, timeout: float | None, viewer: str | None, **command: Any
+    ) -> object:
+        self.processes.start(id, Command(**command), timeout)
+        return self.do_output(connection, id, 0, True, viewer)
 
     def do_output(self, connection: Connection, id: str, offset: int, follow: bool, viewer: str | None) -> object:
         process = self.processes.get(id)
@@ -78,8 +83,8 @@ class Agent:
             connection.send(frames)
         return ANSWERED
 
-    def do_process(self, _: Connection, id: str, wait: float) -> object:
-        process = self.processes.get(id)
+    def do_process(self, _: Connection, id: str, prefix: bool, wait: float) -> object:
+        process = self.processes.get(id, prefix)
         process.wait(wait)
         return process.describe()
 
@@ -88,10 +93,10 @@ class Agent:
 
     def do_stdin(self, connection: Connection, id: str, writer: str, offset: int, close: bool) -> object:
         data = b"".join(map(bytes, connection.body()))
-        return self.processes.get(id).write(writer, offset, data, close)
+        return self.processes.get(id).stdin.write(writer, offset, data, close)
 
-    def do_signal(self, _: Connection, id: str, name: str) -> None:
-        self.processes.get(id).signal(signal.Signals[name])
+    def do_signal(self, _: Connection, request: str, id: str, name: str) -> None:
+        self._once(request, lambda: self.processes.get(id).signal(signal.Signals[name]))
 
     def do_resize(self, _: Connection, id: str, rows: int, columns: int) -> None:
         self.processes.get(id).resize(rows, columns)
@@ -111,8 +116,8 @@ class Agent:
     def do_measure(self, _: Connection, path: str) -> object:
         return measure(_absolute(path))
 
-    def do_read(self, connection: Connection, path: str, offset: int, version: str | None) -> None:
-        _send_all(connection, files.read(_absolute(path), offset, version))
+    def do_read(self, connection: Connection, path: str, offset: int, version: str | None, limit: int) -> None:
+        _send_all(connection, files.read(_absolute(path), offset, version, limit))
 
     def do_write(self, connection: Connection, path: str, mode: int | None, user: str | None) -> None:
         files.write(_absolute(path), connection.body(), mode, user)
@@ -123,15 +128,10 @@ class Agent:
     def do_unpack(self, connection: Connection, path: str, name: str, user: str | None) -> object:
         return files.unpack(_absolute(path), name, connection.body(), user)
 
-    def do_change(self, _: Connection, id: str, action: str, **arguments: Any) -> None:
-        """Makes a change once per `id`, so that a retry neither repeats it nor fails because of it."""
+    def do_change(self, _: Connection, request: str, action: str, **arguments: Any) -> None:
         for name in arguments.keys() & {"path", "destination"}:
             arguments[name] = _absolute(arguments[name])
-        with self.reactor.lock:
-            change = self._changes.setdefault(id, _Change())
-            if len(self._changes) > _KEPT_CHANGES:
-                del self._changes[next(iter(self._changes))]
-        change.make_once(lambda: _CHANGES[action](**arguments))
+        self._once(request, lambda: _CHANGES[action](**arguments))
 
     def do_watch(self, _: Connection, id: str, path: str, recursive: bool) -> None:
         self._watches.open(id, _absolute(path), recursive)
@@ -141,6 +141,14 @@ class Agent:
 
     def do_close_watch(self, _: Connection, id: str) -> None:
         self._watches.close(id)
+
+    def _once(self, request: str, make: Callable[[], None]) -> None:
+        """A retry of a request that succeeded neither repeats its change nor fails because of it."""
+        with self.reactor.lock:
+            change = self._changes.setdefault(request, _Change())
+            if len(self._changes) > _KEPT_CHANGES:
+                del self._changes[next(iter(self._changes))]
+        change.make_once(make)
 
 
 class _Change:

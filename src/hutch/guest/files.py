@@ -6,9 +6,9 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 
-from .accounts import find_account
+from .accounts import acting_as, find_account
 from .framing import CHUNK
-from .replacement import Replacement
+from .replacement import Replacement, make_directories
 from .tree import Tally
 from .tree.pack import pack
 from .tree.unpack import Unpacker
@@ -46,7 +46,7 @@ def list_directory(path: str, cursor: str) -> dict[str, object]:
     return {"entries": entries, "next_cursor": None}
 
 
-def read(path: str, offset: int, version: str | None) -> Iterator[bytes | memoryview]:
+def read(path: str, offset: int, version: str | None, limit: int) -> Iterator[bytes | memoryview]:
     """The file's version, which must be `version` if that is given, and then its content.
 
     Each piece is valid only until the next is asked for.
@@ -55,6 +55,8 @@ def read(path: str, offset: int, version: str | None) -> Iterator[bytes | memory
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", path)
+        if status.st_size > limit:
+            raise OSError(errno.EFBIG, "The file is larger than a download may be", path)
         found = f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
         if version not in (None, found):
             raise OSError(errno.ESTALE, "The file changed while it was being read", path)
@@ -67,27 +69,25 @@ def read(path: str, offset: int, version: str | None) -> Iterator[bytes | memory
 
 
 def write(path: str, content: Iterable[memoryview], mode: int | None, user: str | None) -> None:
-    """Writes through links and makes missing parents. An existing file keeps its mode and owner by default."""
+    """Writes through links and makes missing parents. An existing file keeps its mode and, for root, its owner."""
     if path.endswith("/"):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    owner = _owner(user)
-    real = os.path.realpath(path)
-    with contextlib.suppress(FileNotFoundError):
-        old = os.stat(path)
-        if not stat.S_ISREG(old.st_mode):
-            raise OSError(errno.EISDIR if stat.S_ISDIR(old.st_mode) else errno.EINVAL, "Not a regular file", path)
-        mode = stat.S_IMODE(old.st_mode) if mode is None else mode
-        owner = owner or (old.st_uid, old.st_gid)
-    parent, name = os.path.split(real)
-    mkdir(parent, 0o755, user)
-    with contextlib.ExitStack() as undo:
+    with acting_as(user), contextlib.ExitStack() as undo:
+        owner = -1, -1
+        with contextlib.suppress(FileNotFoundError):
+            old = os.stat(path)
+            if not stat.S_ISREG(old.st_mode):
+                raise OSError(errno.EISDIR if stat.S_ISDIR(old.st_mode) else errno.EINVAL, "Not a regular file", path)
+            mode = stat.S_IMODE(old.st_mode) if mode is None else mode
+            owner = owner if user else (old.st_uid, old.st_gid)
+        parent, name = os.path.split(os.path.realpath(path))
+        make_directories(parent)
         undo.callback(os.close, directory := os.open(parent, os.O_DIRECTORY))
         try:
             undo.callback((file := Replacement(directory, os.fsencode(name), 0o600)).discard)
             for data in content:
                 file.write(data)
-            if owner:
-                os.fchown(file.fd, *owner)
+            os.fchown(file.fd, *owner)
             os.fchmod(file.fd, 0o644 if mode is None else mode)
             file.commit()
         except OSError as error:
@@ -95,8 +95,7 @@ def write(path: str, content: Iterable[memoryview], mode: int | None, user: str 
 
 
 def unpack(path: str, name: str, stream: Iterable[bytes | memoryview], user: str | None) -> dict[str, int]:
-    mkdir(os.path.dirname(path), 0o755, user)
-    with contextlib.closing(Unpacker(path, name, trusted=True, owner=_owner(user))) as unpacker:
+    with acting_as(user), contextlib.closing(Unpacker(path, name, trusted=True)) as unpacker:
         for data in stream:
             unpacker.feed(data)
         unpacker.finish()
@@ -105,21 +104,10 @@ def unpack(path: str, name: str, stream: Iterable[bytes | memoryview], user: str
 
 def mkdir(path: str, mode: int, user: str | None) -> None:
     """Makes missing parents too, and accepts a directory that exists."""
-    path = path.rstrip("/") or "/"
-    if os.path.isdir(path):
-        return
-    owner = _owner(user)
-    if not os.path.lexists(parent := os.path.dirname(path)):
-        mkdir(parent, 0o755, user)
-    try:
-        os.mkdir(path, mode)
-    except FileExistsError:
+    with acting_as(user):
         if not os.path.isdir(path):
-            raise
-    else:
-        os.chmod(path, mode)
-        if owner:
-            os.chown(path, *owner)
+            make_directories(path)
+            os.chmod(path, mode)
 
 
 def rename(path: str, destination: str) -> None:
@@ -164,10 +152,3 @@ def chown(path: str, user: str, recursive: bool) -> None:
 
 def truncate(path: str, size: int) -> None:
     os.truncate(path, size)
-
-
-def _owner(user: str | None) -> tuple[int, int] | None:
-    if user is None:
-        return None
-    account = find_account(user)
-    return account.uid, account.gid

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import threading
 import time
@@ -14,21 +13,23 @@ from .framing import BEAT_SECONDS, Kind, frame, json_frame, output_frame
 from .output import Output
 from .reactor import Reactor
 from .refusal import Refusal
-from .spawn import CannotExecute, Child, set_terminal_size
+from .spawn import Child, Command, set_terminal_size
+from .stdin import Stdin
 
 _READ_SIZE = 1 << 16
 _LARGEST_PIPE = 1 << 20
 _HANGUP_SECONDS = 3.0
-_MAX_WRITERS = 4096
+_SPAWN_SECONDS = 20.0
 
 
 class Process:
     """Its state is guarded by the reactor's lock."""
 
-    def __init__(self, id: str, label: str, terminal: bool, output: Output, reactor: Reactor) -> None:
-        self.id, self.label, self.terminal, self.output = id, label, terminal, output
+    def __init__(self, id: str, command: Command, family: Family, output: Output, reactor: Reactor) -> None:
+        self.id, self.label, self.terminal, self.output = id, command.label, bool(command.terminal), output
         self.child = Child()
-        self.family: Family | None = None
+        self.stdin = Stdin(None, self.terminal)
+        self.family: Family | None = family
         self.viewers: set[str] = set()
         self.oom_killed = False
         self._reactor = reactor
@@ -38,8 +39,6 @@ class Process:
         self._status: int | None = None  # Negative for a signal.
         self._timed_out = False
         self._killers = 0
-        self._writing = threading.Lock()
-        self._written: dict[str, int] = {}
 
     @property
     def finished(self) -> bool:
@@ -62,16 +61,22 @@ class Process:
             "output_size": self.output.end,
         }
 
-    def started(self, child: Child, family: Family, timeout: float | None) -> None:
-        self.child, self.family = child, family
-        for fd in child.outputs:
-            self._reactor.watch(fd, partial(self._read, fd))
+    def limit_time(self, command: Command, timeout: float | None) -> None:
+        if command.user:  # Who could stop it before it has run its program.
+            self._reactor.schedule(self._kill_in_background, _SPAWN_SECONDS)
         if timeout is not None:
             self._reactor.schedule(self._time_out, timeout)
 
-    def never_started(self, reason: CannotExecute) -> None:
-        self.output.append(Kind.STDOUT if self.terminal else Kind.STDERR, os.fsencode(str(reason)))
-        self.exited(reason.exit_code)
+    def started(self, child: Child) -> None:
+        self._reactor.cancel(self._kill_in_background)
+        self.child, self.stdin = child, Stdin(child.stdin, self.terminal)
+        for fd in child.outputs:
+            self._reactor.watch(fd, partial(self._read, fd))
+        if self._timed_out:  # Perhaps before there was anything to kill.
+            self._kill_in_background()
+
+    def complain(self, message: str) -> None:
+        self.output.append(Kind.STDOUT if self.terminal else Kind.STDERR, os.fsencode(message))
 
     def exited(self, status: int) -> None:
         # Take what the pipes hold now and wait for no more: a background child may keep them open for ever.
@@ -83,7 +88,7 @@ class Process:
         self._reactor.cancel(self._time_out)
         self._reactor.cancel(self._kill_in_background)
         self._changed.notify_all()
-        self._close_idle_stdin()
+        self.stdin.abandon()
 
     def wait(self, seconds: float) -> None:
         with self._changed:
@@ -114,28 +119,6 @@ class Process:
                 self.output.delivered = self.finished
                 return
             yield b"".join(frames) or frame(Kind.BEAT)
-
-    def write(self, writer: str, offset: int, data: bytes, close: bool) -> dict[str, object]:
-        """Writes what `writer` has not yet written of `data`, which starts at `offset` of all that it sends.
-
-        Gives up after a while on a process that is not reading; the reply says how far the writer has got.
-        """
-        deadline = time.monotonic() + BEAT_SECONDS
-        if self._writing.acquire(timeout=BEAT_SECONDS):
-            try:
-                done = self._written.pop(writer, offset)
-                rest = memoryview(data)[max(done - offset, 0) :]
-                written = self._write(rest, deadline)
-                self._written[writer] = max(done, offset) + written
-                if len(self._written) > _MAX_WRITERS:
-                    del self._written[next(iter(self._written))]
-                if close and written == len(rest):
-                    self._end_input(deadline)
-            finally:
-                self._writing.release()
-                if self._status is not None:
-                    self._close_idle_stdin()
-        return {"offset": self._written.get(writer, offset), "closed": self.child.stdin is None}
 
     def resize(self, rows: int, columns: int) -> None:
         if not self.terminal:
@@ -200,38 +183,6 @@ class Process:
     def close_output(self, fd: int) -> None:
         del self.child.outputs[fd]
         self._reactor.close(fd)
-
-    def _write(self, data: memoryview, deadline: float) -> int:
-        written = 0
-        while written < len(data) and self.child.stdin is not None and self._status is None:
-            try:
-                written += os.write(self.child.stdin, data[written:])
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    break
-                writable = select.poll()
-                writable.register(self.child.stdin, select.POLLOUT)
-                writable.poll(200)  # Short, to notice an exit while a child of the command holds the pipe.
-            except OSError:
-                self._close_stdin()
-        return written
-
-    def _end_input(self, deadline: float) -> None:
-        if self.terminal:
-            self._write(memoryview(b"\x04"), deadline)
-        else:
-            self._close_stdin()
-
-    def _close_idle_stdin(self) -> None:
-        """A writer that is busy closes it instead, as it leaves."""
-        if self._writing.acquire(blocking=False):
-            self._close_stdin()
-            self._writing.release()
-
-    def _close_stdin(self) -> None:
-        if self.child.stdin is not None:
-            os.close(self.child.stdin)
-            self.child.stdin = None
 
     def _time_out(self) -> None:
         self._timed_out = True

@@ -9,20 +9,24 @@ from .output import Output, Spool
 from .process import Process
 from .reactor import Reactor
 from .refusal import Refusal
-from .spawn import CannotExecute, spawn
+from .spawn import CannotExecute, Child, Command, spawn
 
 MAX_RUNNING = 1000
 KEPT_FINISHED = 1000
 KEPT_IDS = 50_000
-_LABEL_LENGTH = 200
 
 
 class Processes:
     def __init__(self, reactor: Reactor, spool: Spool) -> None:
         self.env: dict[str, str] = {}
+        # The agent is exempt from the kernel's limit on processes, so that a full sandbox can still be inspected.
+        self.limit = MAX_RUNNING
         self._reactor, self._spool = reactor, spool
         self._lock = reactor.lock
         self._known: dict[str, Process] = {}
+        # For each id that is being started, the children that were reaped meanwhile: its own may be one.
+        self._starting: dict[str, dict[int, int]] = {}
+        self._settled = threading.Condition(self._lock)
         self._running: dict[int, Process] = {}
         self._lingering: list[Process] = []  # Ended, but their families may live on.
         self._finished: list[Process] = []
@@ -35,56 +39,42 @@ class Processes:
         with self._lock:
             return list(self._known.values())
 
-    def get(self, id: str) -> Process:
-        """`id` may be a unique prefix."""
+    def get(self, id: str, prefix: bool = False) -> Process:
         if process := self._known.get(id):
             return process
-        matches = [process for process in self.all() if process.id.startswith(id)]
+        matches = [process for process in self.all() if prefix and process.id.startswith(id)]
         if len(matches) > 1:
             raise Refusal("conflict", f"More than one process id starts with {id!r}; give more of it.")
         if not matches:
             raise Refusal("not_found", f"The sandbox has no process {id!r}.")
         return matches[0]
 
-    def start(
-        self,
-        id: str,
-        command: str | list[str] | None,
-        cwd: str | None,
-        env: dict[str, str],
-        user: str | None,
-        stdin: bool,
-        terminal: list[int] | None,
-        timeout: float | None,
-    ) -> Process:
+    def start(self, id: str, command: Command, timeout: float | None) -> Process:
         """Returns the existing process if `id` was started before."""
-        label = (" ".join(command) if isinstance(command, list) else command or "(shell)")[:_LABEL_LENGTH]
-        # Held throughout, so that the child is in the table before it can be reaped.
         with self._lock:
+            self._settled.wait_for(lambda: id not in self._starting)
             if process := self._known.get(id):
-                if process.label != label:
+                if process.label != command.label:
                     raise Refusal("conflict", f"Process id {id!r} belongs to another command.")
                 return process
             if hash(id) in self._forgotten:
                 raise Refusal("conflict", f"Process {id!r} has already run, and its result is no longer kept.")
-            if len(self._running) >= MAX_RUNNING:
-                raise Refusal("conflict", f"The sandbox is already running {MAX_RUNNING} commands.")
-            process = Process(id, label, bool(terminal), Output(self._spool), self._reactor)
-            if not self._idle_families:
-                self._idle_families.append(Family(next(self._family_numbers)))
-            self._idle_families[-1].enter()
-            try:
-                child = spawn(command, cwd, self.env | env, user, stdin, terminal)
-            except CannotExecute as reason:
-                process.never_started(reason)
-                self._finished.append(process)
-            else:
-                process.started(child, self._idle_families.pop(), timeout)
-                self._running[child.pid] = process
-                self._spawned.set()
-            self._known[id] = process
-            self._tidy()  # Here it overlaps with the program's own start-up.
-            return process
+            if len(self._running) + len(self._starting) >= self.limit:
+                raise Refusal("conflict", f"The sandbox is already running its limit of {self.limit} commands.")
+            family = self._idle_families.pop() if self._idle_families else Family(next(self._family_numbers))
+            process = Process(id, command, family, Output(self._spool), self._reactor)
+            self._starting[id] = {}
+            process.limit_time(command, timeout)
+        # Without the lock: the child's user can stop it before it runs its program, and so hold this up.
+        outcome: Child | Exception
+        try:
+            family.enter()
+            outcome = spawn(command, self.env)
+        except Exception as error:
+            outcome = error
+        with self._lock:
+            self._settle(process, outcome)
+        return process
 
     def idle(self) -> bool:
         """Whether the agent is the only process. Every other is its descendant, since it adopts orphans."""
@@ -109,8 +99,34 @@ class Processes:
                 continue
             with self._lock:
                 if process := self._running.pop(pid, None):
-                    process.exited(os.waitstatus_to_exitcode(status))
-                    self._lingering.append(process)
+                    self._exited(process, os.waitstatus_to_exitcode(status))
+                else:
+                    for reaped in self._starting.values():
+                        reaped[pid] = os.waitstatus_to_exitcode(status)
+
+    def _settle(self, process: Process, outcome: Child | Exception) -> None:
+        reaped = self._starting.pop(process.id)
+        self._settled.notify_all()
+        self._spawned.set()
+        if isinstance(outcome, Child):
+            process.started(outcome)
+            if outcome.pid in reaped:
+                self._exited(process, reaped[outcome.pid])
+            else:
+                self._running[outcome.pid] = process
+        elif isinstance(outcome, CannotExecute):
+            process.complain(str(outcome))
+            self._exited(process, outcome.exit_code)
+        else:  # The request was at fault, so its id stays free.
+            process.exited(0)
+            self._idle_families += [process.family] if process.family else []
+            raise outcome
+        self._known[process.id] = process
+        self._tidy()  # Here it overlaps with the program's own start-up.
+
+    def _exited(self, process: Process, status: int) -> None:
+        process.exited(status)
+        self._lingering.append(process)
 
     def _tidy(self) -> None:
         for process in list(self._lingering):

@@ -16,6 +16,7 @@ class Reactor:
         self._epoll = select.epoll()
         self._readers: dict[int, Callable[[], object]] = {}
         self._timers: dict[Callable[[], object], float] = {}
+        self._waking_at = 0.0
         self._wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         self.watch(self._wakeup, lambda: os.eventfd_read(self._wakeup))
 
@@ -30,8 +31,10 @@ class Reactor:
 
     def schedule(self, callback: Callable[[], object], seconds: float) -> None:
         """Replaces any earlier schedule of the same callback."""
-        self._timers[callback] = time.monotonic() + seconds
-        os.eventfd_write(self._wakeup, 1)
+        self._timers[callback] = due = time.monotonic() + seconds
+        if due < self._waking_at:
+            self._waking_at = due
+            os.eventfd_write(self._wakeup, 1)
 
     def cancel(self, callback: Callable[[], object]) -> None:
         self._timers.pop(callback, None)
@@ -44,8 +47,8 @@ class Reactor:
                     self.cancel(callback)
                     _attempt(callback)
                 # epoll takes no timeout over 24 days.
-                timeout = min(min(self._timers.values()) - now, 86400) if self._timers else None
-            for fd, _ in self._epoll.poll(timeout):
+                self._waking_at = min([now + 86400, *self._timers.values()])
+            for fd, _ in self._epoll.poll(max(self._waking_at - now, 0)):
                 with self.lock:
                     if reader := self._readers.get(fd):
                         _attempt(reader)

@@ -2,7 +2,7 @@
 
 
 class Refusal(Exception):
-    """`code` is that of the matching error in the API: invalid, not_found, conflict or rate_limited."""
+    """`code` is that of the matching error in the API: invalid, not_found or conflict."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

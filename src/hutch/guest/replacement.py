@@ -1,7 +1,10 @@
 """Writes a file so that it appears whole or not at all."""
 
 import contextlib
+import errno
 import os
+
+from .tree import MAX_DEPTH
 
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -40,3 +43,12 @@ class Replacement:
 
 def temporary_name() -> bytes:
     return b".hutch-" + os.urandom(8).hex().encode()
+
+
+def make_directories(path: str) -> None:
+    """With a limit, since os.makedirs recurses once for each level."""
+    if os.path.isdir(path):
+        return
+    if path.count("/") > MAX_DEPTH:
+        raise OSError(errno.ENAMETOOLONG, f"The path is more than {MAX_DEPTH} directories deep", path)
+    os.makedirs(path, exist_ok=True)

@@ -14,6 +14,23 @@ from .refusal import Refusal
 from .system import WORKSPACE
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_LABEL_LENGTH = 200
+
+
+class Command:
+    """No `command` means the user's login shell. `terminal` is its rows and columns, if it gets one."""
+
+    def __init__(
+        self,
+        command: str | list[str] | None,
+        cwd: str | None,
+        env: dict[str, str],
+        user: str | None,
+        stdin: bool,
+        terminal: list[int] | None,
+    ) -> None:
+        self.words, self.cwd, self.env, self.user, self.stdin, self.terminal = command, cwd, env, user, stdin, terminal
+        self.label = (" ".join(command) if isinstance(command, list) else command or "(shell)")[:_LABEL_LENGTH]
 
 
 class Child:
@@ -34,25 +51,17 @@ class CannotExecute(Exception):
         self.exit_code = 127 if missing else 126
 
 
-def spawn(
-    command: str | list[str] | None,
-    cwd: str | None,
-    env: dict[str, str],
-    user: str | None,
-    stdin: bool,
-    terminal: list[int] | None,
-) -> Child:
-    """No `command` means the user's login shell. `terminal` is its rows and columns, if it gets one."""
-    account = find_account(user or "root")
-    directory = os.path.normpath(os.path.join(WORKSPACE, cwd or ""))
-    arguments = _arguments(command, account)
-    switch = bool(account.uid or account.gid)
+def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
+    account = find_account(command.user or "root")
+    directory = os.path.normpath(os.path.join(WORKSPACE, command.cwd or ""))
+    arguments = _arguments(command.words, account)
+    terminal, switch = command.terminal, bool(account.uid or account.gid)
     child = Child()
     with ExitStack() as ours, ExitStack() as theirs:
         if terminal:
             streams = _open_terminal(child, account, terminal, ours, theirs)
         else:
-            streams = _open_pipes(child, account, stdin, ours, theirs)
+            streams = _open_pipes(child, account, command.stdin, ours, theirs)
         try:
             # Without a user or a terminal this is a vfork, several times faster than a fork under gVisor.
             started = subprocess.Popen(
@@ -61,7 +70,7 @@ def spawn(
                 stdout=streams[1],
                 stderr=streams[2],
                 cwd=directory,
-                env=_login_environment(account, bool(terminal)) | env,
+                env=_login_environment(account, bool(terminal)) | sandbox_env | command.env,
                 start_new_session=True,
                 user=account.uid if switch else None,
                 group=account.gid if switch else None,

@@ -54,6 +54,8 @@ class Watch:
 
     def poll(self, cursor: int) -> dict[str, object]:
         """The events from number `cursor` on, waiting a while for the first."""
+        if cursor > self._count:
+            raise Refusal("invalid", f"Cursor {cursor} is past the last event ({self._count}).")
         with self._arrived:
             self._arrived.wait_for(lambda: self._count > cursor, BEAT_SECONDS)
             first = self._count - len(self._events)
@@ -121,12 +123,13 @@ class Watches:
         self._open: dict[str, tuple[Watch, Callable[[], None]]] = {}
 
     def open(self, id: str, path: str, recursive: bool) -> None:
+        if len(self._open) >= MAX_WATCHES and id not in self._open:
+            raise Refusal("conflict", f"The sandbox already has {MAX_WATCHES} watches; close one.")
+        watch = Watch(path, recursive, self._reactor)  # Without the lock, since it may walk a large tree.
         with self._reactor.lock:
             if id in self._open:
+                os.close(watch.fd)
                 return
-            if len(self._open) >= MAX_WATCHES:
-                raise Refusal("conflict", f"The sandbox already has {MAX_WATCHES} watches; close one.")
-            watch = Watch(path, recursive, self._reactor)
             self._open[id] = watch, lambda: self.close(id)
             self._reactor.watch(watch.fd, watch.collect)
             self._renew(id)

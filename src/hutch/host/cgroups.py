@@ -1,6 +1,5 @@
 """One machine's cgroup, on either version of the interface."""
 
-import asyncio
 import contextlib
 import errno
 import os
@@ -18,6 +17,7 @@ CONTROLLERS = ("cpu", "memory", "pids")
 # How far over its limit a sandbox may go while the process at fault is found and killed.
 MEMORY_HEADROOM = 256 << 20
 _PERIOD = 100_000
+_KILLED_AT_ONCE = 128
 
 
 class Cgroup(ABC):
@@ -71,8 +71,7 @@ class Cgroup(ABC):
         """Kills whatever is still in it."""
         async for _ in attempts(30):
             with contextlib.suppress(FileNotFoundError):
-                for pid in self._members():
-                    await self._end(pid)
+                self._kill_members()
             try:
                 for directory in self._directories:
                     with contextlib.suppress(FileNotFoundError):
@@ -83,11 +82,16 @@ class Cgroup(ABC):
                     raise
         raise HostError(f"The processes in {self.paths['pids']} did not end within 30 s of SIGKILL.")
 
-    async def _end(self, pid: int) -> None:
-        with contextlib.suppress(ProcessLookupError, TimeoutError), contextlib.closing(HostProcess(pid)) as process:
-            if pid in self._members():  # Still, now that the handle pins which process this is.
-                process.signal(signal.SIGKILL)
-                await asyncio.wait_for(process.wait(), 1)
+    def _kill_members(self) -> None:
+        with contextlib.ExitStack() as handles:
+            processes = []
+            for pid in self._members()[:_KILLED_AT_ONCE]:
+                with contextlib.suppress(ProcessLookupError):
+                    processes.append(handles.enter_context(contextlib.closing(HostProcess(pid))))
+            members = set(self._members())  # Again, now that the handles pin which processes these are.
+            for process in processes:
+                if process.pid in members:
+                    process.signal(signal.SIGKILL)
 
     def _members(self) -> list[int]:
         return [int(pid) for pid in Path(self.paths["pids"], "cgroup.procs").read_bytes().split()]

@@ -5,6 +5,7 @@ import contextlib
 import os
 import select
 import signal
+from functools import cache
 from pathlib import Path
 
 from ..guest import libc
@@ -71,9 +72,14 @@ def reap_strays() -> None:
             os.waitpid(pid, os.WNOHANG)
 
 
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
 def _start_time(pid: int) -> str | None:
     try:
         ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{ticks}"
+    return f"{boot_id()}/{ticks}"

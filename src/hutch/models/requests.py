@@ -153,6 +153,9 @@ class StartProcess(Request):
 
 
 class SendSignal(Request):
+    """A signal with the `id` of one that was sent is not sent again."""
+
+    id: ClientId | None = None
     signal: Annotated[str, BeforeValidator(_signal_name, json_schema_input_type=int | str)] = "SIGKILL"
 
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import platform
 import re
-import socket
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from ..host.cgroup_tree import CgroupTree
 from ..host.cgroups import open_cgroup
 from ..host.config import DEFAULT_PORT, Config, load_config
 from ..host.disks import DiskMaker, Quota
+from ..host.ports import listen_on_tcp, url_of
 from ..models.errors import HostError, HutchError
 from ..models.requests import CreateSandbox, StartProcess
 from ..models.units import format_size
@@ -99,18 +99,13 @@ class Doctor:
                 finding.detail = await _try_sandbox(scratch, config, supplies)
 
     def _try_port(self, config: Config, finding: Finding) -> None:
-        port = DEFAULT_PORT if config.server.port is None else config.server.port
-        finding.detail = f"{config.server.host}:{port}"
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(str(self._home.socket)) == 0:
-                finding.detail = "the daemon is running; `hutch status` shows its address"
-                return
-        try:
-            socket.create_server((config.server.host, port)).close()
-        except OSError as error:
-            if config.server.port is not None:
-                raise
-            finding.outcome, finding.detail = ("warning", f"{error.strerror}: only the Unix socket will be served")
+        if self._home.is_served():
+            finding.detail = "the daemon is running; `hutch status` shows its address"
+        elif listener := listen_on_tcp(config.server):
+            with listener:
+                finding.detail = url_of(listener)
+        else:
+            finding.outcome, finding.detail = "warning", f"{DEFAULT_PORT} is taken, so only the socket will be served"
 
     @contextlib.contextmanager
     def _check(self, name: str, fix: str) -> Iterator[Finding]:

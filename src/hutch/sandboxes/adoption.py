@@ -1,8 +1,10 @@
 """What a daemon does with the machines and records that an earlier one left."""
 
 import asyncio
+import contextlib
 import shutil
 import time
+from collections.abc import Iterator
 from types import NoneType
 
 from ..models.errors import HutchError
@@ -27,26 +29,27 @@ class Adoption:
         """`records` are this node's sandboxes that are not destroyed."""
         machines = {}
         for directory in self._workshop.directory.iterdir():
-            if machine := Machine.reopen(self._workshop, directory):
-                machines[machine.id] = machine
-            else:
-                shutil.rmtree(directory)
+            with _carrying_on(directory.name):
+                if machine := Machine.reopen(self._workshop, directory):
+                    machines[machine.id] = machine
+                else:
+                    shutil.rmtree(directory)
         for record in records:
             running = record.info.state == "running"
-            await self._lifecycle.adopt(record, machines.pop(record.machine, None) if running else None)
+            with _carrying_on(record.machine):
+                await self._lifecycle.adopt(record, machines.pop(record.machine, None) if running else None)
         await asyncio.gather(*(self._reclaim(machine) for machine in machines.values()))
 
     async def _reclaim(self, machine: Machine) -> None:
         if machine.alive:
             if not machine.unused:
+                self.orphans.add(machine)
                 self._background.start(self._keep_for_a_day(machine))
                 return
             if await self._fit_for_pool(machine) and self._pools.offer(machine):
                 return
-        try:
+        with _carrying_on(machine.id):
             await machine.destroy()
-        except (HutchError, OSError) as error:
-            log.error("cannot reclaim a machine", machine=machine.id, error=str(error))
 
     async def _fit_for_pool(self, machine: Machine) -> bool:
         manifest = machine.manifest
@@ -61,8 +64,17 @@ class Adoption:
         """It may hold somebody's work, and its record may come back from a backup."""
         if not (found := machine.directory / "orphaned").exists():
             found.touch()
-        log.warning("a live machine has no record; keeping it for a day", machine=machine.id)
-        self.orphans.add(machine)
+        log.warning("a live machine has no record; keeping it, stopped, for a day", machine=machine.id)
+        machine.doze()  # Nothing guards its memory or its disk.
         await asyncio.sleep(found.stat().st_mtime + ORPHAN_SECONDS - time.time())
         self.orphans.remove(machine)
         self._background.start(machine.destroy(), must_finish=True)
+
+
+@contextlib.contextmanager
+def _carrying_on(machine: str) -> Iterator[None]:
+    """One machine's trouble must not keep the daemon from the others. It is left as it is."""
+    try:
+        yield
+    except (HutchError, OSError, ValueError) as error:
+        log.error("cannot adopt or reclaim a machine", machine=machine, error=str(error))

@@ -9,31 +9,55 @@ from ..host.processes import readable
 
 _KEPT = 8 << 10
 _PIPE_SIZE = 1 << 20
+_PAUSE_SECONDS = 0.1
 
 
 class Console:
-    """A named pipe that is read only at the end. Unlike a file, a guest cannot fill the host's disk with it."""
+    """A named pipe, of which the daemon saves the end. Given a file, a guest could fill the host's disk."""
 
     def __init__(self, directory: Path) -> None:
-        self._path = directory / "console"
+        self._pipe, self._saved = directory / "console", directory / "console.log"
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(self._path, 0o600)
-        self._reader = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+            os.mkfifo(self._pipe, 0o600)
+        self._reader = os.open(self._pipe, os.O_RDONLY | os.O_NONBLOCK)
+        self._tail = self._saved.read_bytes() if self._saved.exists() else b""
+        self._written = asyncio.Event()
+        self._following: asyncio.Task[None] | None = None
 
     def open_for_guest(self) -> int:
         """For reading too, so that a write does not fail while no daemon runs."""
-        return os.open(self._path, os.O_RDWR)
+        return os.open(self._pipe, os.O_RDWR)
+
+    def follow(self) -> None:
+        async def keep_saving() -> None:
+            while True:
+                await readable(self._reader)
+                self._written.set()
+                if not self._save():
+                    return
+                await asyncio.sleep(_PAUSE_SECONDS)  # Bounds the work that a flood can cause.
+
+        self._following = asyncio.create_task(keep_saving())
 
     async def written(self, seconds: float) -> None:
-        """Returns when there is something to read, or nothing is left that could write, or time is up."""
+        """Returns when something has been written, or nothing is left that could write, or time is up."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(readable(self._reader), seconds)
+            await asyncio.wait_for(self._written.wait(), seconds)
 
     def read(self) -> str:
-        try:
-            return os.read(self._reader, _PIPE_SIZE)[-_KEPT:].decode(errors="replace")
-        except BlockingIOError:
-            return ""
+        self._save()
+        return self._tail.decode(errors="replace")
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        if self._following and self._following.cancel():
+            await asyncio.wait([self._following])
         os.close(self._reader)
+
+    def _save(self) -> bool:
+        """False once every writer has gone."""
+        with contextlib.suppress(OSError):  # Nothing to read, or no room to save it.
+            if not (data := os.read(self._reader, _PIPE_SIZE)):
+                return False
+            self._tail = (self._tail + data)[-_KEPT:]
+            self._saved.write_bytes(self._tail)
+        return True

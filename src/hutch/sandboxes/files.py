@@ -37,7 +37,10 @@ async def stat(sandbox: Sandbox, path: str, follow: bool) -> FileInfo:
 
 
 async def list_directory(sandbox: Sandbox, path: str, cursor: str) -> FilePage:
-    return await sandbox.channel.call("list", {"path": path, "cursor": cursor}, FilePage)
+    page = await sandbox.channel.call("list", {"path": path, "cursor": cursor}, FilePage)
+    if page.next_cursor is not None and not (page.entries and page.next_cursor > cursor):
+        raise GuestError("The sandbox's agent sent a page that leads nowhere.")
+    return page
 
 
 async def measure(sandbox: Sandbox, path: str) -> int:
@@ -45,7 +48,9 @@ async def measure(sandbox: Sandbox, path: str) -> int:
 
 
 async def change(sandbox: Sandbox, request: FileChange) -> None:
-    arguments = dict(request) | {"id": request.id or secrets.token_hex(8)}
+    arguments = {name: value for name, value in request if name != "id"} | {
+        "request": request.id or secrets.token_hex(8)
+    }
     await sandbox.channel.call("change", arguments, NoneType, seconds=_WHOLE_TREE_SECONDS)
 
 
@@ -61,7 +66,8 @@ async def read(
     sandbox: Sandbox, path: str, offset: int, version: str | None
 ) -> tuple[str, AsyncGenerator[bytes, None]]:
     """The file's version, for a reader that has to resume, and its content."""
-    pieces = _download(sandbox, "read", {"path": path, "offset": offset, "version": version})
+    arguments = {"path": path, "offset": offset, "version": version, "limit": _download_limit(sandbox)}
+    pieces = _download(sandbox, "read", arguments)
     if not re.fullmatch(rb"[0-9a-f-]{1,64}", found := await anext(pieces, b"")):
         await pieces.aclose()
         raise GuestError("The sandbox's agent sent a malformed file version.")
@@ -84,9 +90,14 @@ async def close_watch(sandbox: Sandbox, id: str) -> None:
     await sandbox.channel.call("close_watch", {"id": id}, NoneType)
 
 
+def _download_limit(sandbox: Sandbox) -> int:
+    """Without one, a sparse file would let the guest fill its owner's disk."""
+    return sandbox.info.disk + sandbox.info.memory + _IMAGE_SIZE
+
+
 async def _download(sandbox: Sandbox, call: str, arguments: Arguments) -> AsyncGenerator[bytes, None]:
-    """Bounded, or a sparse file would let the guest fill its owner's disk."""
-    limit = room = sandbox.info.disk + sandbox.info.memory + _IMAGE_SIZE
+    limit = _download_limit(sandbox)
+    room = limit - arguments.get("offset", 0)
     async with aclosing(sandbox.channel.stream(call, arguments, {Kind.DATA})) as frames:
         async for kind, payload in frames:
             if kind == Kind.DATA:

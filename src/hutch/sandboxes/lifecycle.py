@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..host.backoff import attempts
 from ..host.cache import content_key
-from ..models.errors import ConflictError, UnavailableError
+from ..models.errors import ConflictError, NotRunningError, UnavailableError
 from ..models.records import SandboxInfo, State
 from ..models.requests import CreateSandbox
 from ..models.units import format_duration, format_size
@@ -29,6 +29,10 @@ from .workshop import Workshop
 
 R = TypeVar("R")
 _RECORD_RETRY_SECONDS = 86400
+
+
+def _always() -> bool:
+    return True
 
 
 class Lifecycle:
@@ -72,6 +76,8 @@ class Lifecycle:
 
     async def destroy(self, sandbox: Sandbox, reason: str = "on request") -> None:
         """Works in any state, and again."""
+        if sandbox.queueing and not sandbox.queueing.expired():
+            sandbox.queueing.reschedule(0)
         await self._to_the_end(self._end(sandbox, "destroyed", reason))
 
     def fail(self, sandbox: Sandbox, reason: str) -> None:
@@ -84,12 +90,12 @@ class Lifecycle:
 
     async def renew_lease(self, sandbox: Sandbox, seconds: float) -> None:
         """Only the length of a lease is stored: after a restart, its holder gets a whole one to come back in."""
-        if sandbox.info.lease != seconds or sandbox.info.state == "destroyed":
+        if sandbox.info.lease != seconds or not sandbox.machine:
             await self._change(sandbox, {"lease": seconds}, None)
         self._schedule_lease(sandbox)
 
     async def adopt(self, record: stored.SandboxRecord, machine: Machine | None) -> None:
-        if machine and machine.alive and machine.unused:  # Its create never returned, and may be tried again.
+        if machine and machine.unused:  # Its create never returned, and may be tried again.
             await self._database.run(stored.erase, record.info)
             await machine.destroy()
             return
@@ -133,7 +139,7 @@ class Lifecycle:
         try:
             async with contextlib.AsyncExitStack() as undo:
                 undo.callback(self._directory.remove, sandbox)
-                await self._capacity.admit()
+                await self._admit(sandbox)
                 undo.callback(self._capacity.release)
                 machine = await self._pools.claim(info, partial(self._bind, sandbox, request))
                 undo.pop_all()
@@ -142,6 +148,15 @@ class Lifecycle:
             self._supervise(sandbox)
         finally:
             sandbox.changing.release()
+
+    async def _admit(self, sandbox: Sandbox) -> None:
+        try:
+            async with asyncio.timeout(None) as sandbox.queueing:
+                await self._capacity.admit()
+        except TimeoutError:
+            raise NotRunningError(f"Sandbox {sandbox.label} was destroyed while it waited for room.") from None
+        finally:
+            sandbox.queueing = None
 
     async def _bind(self, sandbox: Sandbox, request: CreateSandbox, machine: Machine, seconds: float) -> None:
         """The record is written while the agent takes the claim. Either both happen or neither stands."""
@@ -197,9 +212,9 @@ class Lifecycle:
         await self._database.run(stored.update, sandbox.info, changes, event)
         vars(sandbox.info).update(changes)
 
-    async def _end(self, sandbox: Sandbox, state: State, reason: str) -> None:
+    async def _end(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
         async with sandbox.changing:
-            if not self._directory.holds(sandbox) or sandbox.info.state == state:
+            if not self._directory.holds(sandbox) or sandbox.info.state == state or not due():
                 return
             changes: dict[str, Any] = {"state": state}
             if sandbox.info.state != "failed":  # Why it failed says more than why it was cleared away.
@@ -218,34 +233,42 @@ class Lifecycle:
                 log.info(f"sandbox {state}", sandbox=sandbox.info.id, reason=reason)
                 if state == "destroyed":
                     self._directory.remove(sandbox)
-                    _cancel(sandbox.expiry, sandbox.lease)
+                    _cancel(*sandbox.deadlines.values())
             finally:
                 if machine:
                     self._capacity.release()
                     await machine.destroy()
 
-    def _end_behind(self, sandbox: Sandbox, state: State, reason: str) -> None:
+    def _end_behind(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
         async def until_recorded() -> None:
             async for _ in attempts(_RECORD_RETRY_SECONDS, first=0.5, longest=30):
                 with contextlib.suppress(UnavailableError):
-                    await self._to_the_end(self._end(sandbox, state, reason))
+                    await self._to_the_end(self._end(sandbox, state, reason, due))
                     return
 
         self._background.start(until_recorded())
 
     def _schedule_expiry(self, sandbox: Sandbox) -> None:
-        _cancel(sandbox.expiry)
-        if expires_at := sandbox.info.expires_at:
-            left = (expires_at - datetime.now(UTC)).total_seconds()
-            sandbox.expiry = self._destroy_in(left, sandbox, "its time to live ended")
+        expires_at = sandbox.info.expires_at
+        left = (expires_at - datetime.now(UTC)).total_seconds() if expires_at else None
+        self._destroy_in(left, sandbox, "its time to live ended")
 
     def _schedule_lease(self, sandbox: Sandbox) -> None:
-        _cancel(sandbox.lease)
-        if sandbox.info.lease:
-            sandbox.lease = self._destroy_in(sandbox.info.lease, sandbox, "its client stopped renewing its lease")
+        self._destroy_in(sandbox.info.lease, sandbox, "its client stopped renewing its lease")
 
-    def _destroy_in(self, seconds: float, sandbox: Sandbox, reason: str) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(seconds, self._end_behind, sandbox, "destroyed", reason)
+    def _destroy_in(self, seconds: float | None, sandbox: Sandbox, reason: str) -> None:
+        """Replaces the deadline for that reason, even one that has passed and is waiting its turn."""
+        _cancel(sandbox.deadlines.pop(reason, None))
+        if seconds is None:
+            return
+
+        def still_due() -> bool:
+            return sandbox.deadlines.get(reason) is timer
+
+        timer = asyncio.get_running_loop().call_later(
+            seconds, self._end_behind, sandbox, "destroyed", reason, still_due
+        )
+        sandbox.deadlines[reason] = timer
 
     async def _to_the_end(self, work: Coroutine[Any, Any, R]) -> R:
         """Neither a caller that gives up nor a shutdown may leave a change half made."""

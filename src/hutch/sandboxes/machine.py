@@ -19,7 +19,7 @@ from ..host.backoff import attempts
 from ..host.cgroups import open_cgroup
 from ..host.config import Limits
 from ..host.disks import Quota
-from ..host.processes import reap_strays
+from ..host.processes import boot_id, reap_strays
 from ..models.errors import HostError, HutchError, UnavailableError
 from ..models.records import SandboxInfo
 from ..network.hub import Link
@@ -46,6 +46,7 @@ class Manifest(BaseModel):
     image: str
     runtime: str
     edition: str
+    boot: str
     secret: str
     link: Link
     cgroup_version: int
@@ -82,6 +83,7 @@ class Machine:
             image=image,
             runtime=workshop.runtime.name,
             edition=workshop.edition(image),
+            boot=boot_id(),
             secret=secrets.token_hex(32),
             link=workshop.hub.reserve(id),
             cgroup_version=workshop.cgroups.version,
@@ -109,10 +111,11 @@ class Machine:
     @classmethod
     def reopen(cls, workshop: Workshop, directory: Path) -> "Machine | None":
         """A machine of an earlier daemon's, alive or not. None if it never got as far as acquiring anything."""
-        try:
-            manifest = Manifest.model_validate_json((directory / _MANIFEST).read_bytes())
-        except (FileNotFoundError, ValueError):  # Not flushed before a power cut, which ended the machine too.
+        path = directory / _MANIFEST
+        # A power cut, which ended the machine too, can leave the file empty or all zeros.
+        if not path.exists() or not (text := path.read_bytes().strip(b"\0")):
             return None
+        manifest = Manifest.model_validate_json(text)
         machine = cls(workshop, directory, manifest)
         if manifest.instance and (instance := workshop.runtime.attach(manifest.instance)):
             with contextlib.suppress(FileNotFoundError):  # It is exiting, as the watch on it will soon say.
@@ -126,7 +129,8 @@ class Machine:
 
     @property
     def unused(self) -> bool:
-        return (self.directory / _UNUSED).exists()
+        # Removing the marker is not flushed, so it says nothing after a reboot.
+        return self.manifest.boot == boot_id() and (self.directory / _UNUSED).exists()
 
     def when_it_exits(self, callback: Callable[[str], object] | None) -> None:
         """Replaces any earlier callback. It is called at once if that has already happened."""
@@ -201,7 +205,7 @@ class Machine:
             self._instance.detach()
         if self._quota:
             self._quota.close()
-        self._console.close()
+        await self._console.close()
         self._instance = self._quota = None
 
     async def _start(self, background: bool) -> None:
@@ -255,6 +259,7 @@ class Machine:
             return how
 
         self._instance, self._exit = instance, asyncio.create_task(report_exit())
+        self._console.follow()
         self._doze = self.channel.around_calls = Doze(instance, self.channel)
 
     async def _send_claim(

@@ -1,7 +1,6 @@
 """Where machines come from: a pool of ones that are already running and checked, or else a cold start."""
 
 import asyncio
-import contextlib
 import os
 import secrets
 import time
@@ -11,15 +10,15 @@ from dataclasses import dataclass, field
 
 from ..guest.framing import Kind
 from ..host.backoff import attempts
-from ..models.errors import HostFullError, HutchError
-from ..models.records import PoolInfo, SandboxInfo
+from ..models.errors import HostError, HostFullError, HutchError
+from ..models.records import PoolInfo, ProcessInfo, SandboxInfo
 from ..models.requests import StartProcess
 from ..store import pools as stored
 from ..store.database import Database
 from ..telemetry.logs import log
 from .background import Background
 from .capacity import Capacity
-from .channel import CALL_SECONDS
+from .channel import CALL_SECONDS, parse
 from .machine import ClaimFailed, Machine
 from .processes import start_arguments
 from .workshop import Workshop
@@ -162,14 +161,14 @@ class Pools:
             await _rehearse(machine)
             pool.error = None
             if self.offer(machine):
-                machine = None
-        except HutchError as error:
+                return True
+        except (HutchError, OSError) as error:
             log.warning("cannot refill a pool", image=image, error=str(error))
             pool.error = str(error)
         finally:
             pool.booting -= 1
         if machine:
-            await machine.destroy()
+            self._discard(machine)
         return pool.error is None
 
     async def _trim(self, pool: _Pool) -> None:
@@ -207,6 +206,6 @@ async def _rehearse(machine: Machine) -> None:
     await machine.rehearse_claim()
     for _ in range(2):
         arguments = start_arguments(StartProcess(id=secrets.token_hex(8), command=["/bin/true"]))
-        async with contextlib.aclosing(machine.channel.stream("exec", arguments, set(Kind))) as frames:
-            async for _ in frames:
-                pass
+        frames = [payload async for _, payload in machine.channel.stream("exec", arguments, set(Kind))]
+        if (code := parse(ProcessInfo, frames[-1]).exit_code) != 0:
+            raise HostError(f"A command in a new sandbox ended with {code}.")

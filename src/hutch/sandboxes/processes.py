@@ -8,7 +8,7 @@ from types import NoneType
 from ..guest.framing import OFFSET, Kind
 from ..models.errors import GuestError
 from ..models.records import InputPosition, ProcessInfo
-from ..models.requests import StartProcess, TerminalSize
+from ..models.requests import SendSignal, StartProcess, TerminalSize
 from .channel import Arguments, parse
 from .sandbox import Sandbox
 
@@ -35,8 +35,8 @@ def output(sandbox: Sandbox, id: str, offset: int, follow: bool, viewer: str | N
     return _output(sandbox, "output", {"id": id, "offset": offset, "follow": follow, "viewer": viewer})
 
 
-async def describe(sandbox: Sandbox, id: str, wait: float) -> ProcessInfo:
-    return await sandbox.channel.call("process", {"id": id, "wait": wait}, ProcessInfo)
+async def describe(sandbox: Sandbox, id: str, wait: float, prefix: bool = False) -> ProcessInfo:
+    return await sandbox.channel.call("process", {"id": id, "prefix": prefix, "wait": wait}, ProcessInfo)
 
 
 async def describe_all(sandbox: Sandbox) -> list[ProcessInfo]:
@@ -47,11 +47,15 @@ async def write(
     sandbox: Sandbox, id: str, data: AsyncIterable[bytes], writer: str | None, offset: int, close: bool
 ) -> InputPosition:
     arguments = {"id": id, "writer": writer or secrets.token_hex(8), "offset": offset, "close": close}
-    return await sandbox.channel.call("stdin", arguments, InputPosition, body=data)
+    position = await sandbox.channel.call("stdin", arguments, InputPosition, body=data)
+    if position.offset < offset:
+        raise GuestError("The sandbox's agent went back in the input.")
+    return position
 
 
-async def signal(sandbox: Sandbox, id: str, name: str) -> None:
-    await sandbox.channel.call("signal", {"id": id, "name": name}, NoneType, seconds=60, urgent=True)
+async def signal(sandbox: Sandbox, id: str, request: SendSignal) -> None:
+    arguments = {"request": request.id or secrets.token_hex(8), "id": id, "name": request.signal}
+    await sandbox.channel.call("signal", arguments, NoneType, seconds=60, urgent=True)
 
 
 async def resize(sandbox: Sandbox, id: str, size: TerminalSize) -> None:

@@ -16,8 +16,8 @@ class Sandbox:
         # The state and reason that it is about to be recorded with.
         self.ending: tuple[State, str | None] | None = None
         self.guard: asyncio.Task[None] | None = None
-        self.expiry: asyncio.TimerHandle | None = None
-        self.lease: asyncio.TimerHandle | None = None
+        self.queueing: asyncio.Timeout | None = None
+        self.deadlines: dict[str, asyncio.TimerHandle] = {}
         # Held for a whole change of state, so that changes happen in turn. No command ever waits for it.
         self.changing = asyncio.Lock()
 

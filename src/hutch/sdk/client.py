@@ -1,6 +1,7 @@
 """Requests to the daemon, carried on through its restarts."""
 
 import json
+import math
 import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -15,6 +16,7 @@ from ..models.errors import (
     HutchError,
     InvalidError,
     RateLimitedError,
+    TooLargeError,
     UnavailableError,
     UnreachableError,
     from_problem,
@@ -59,11 +61,13 @@ class Client:
             except PASSING as error:
                 await retries.wait_or_raise(error)
 
-    async def pages(self, path: str, field: str, query: Query) -> list[dict[str, Any]]:
+    async def pages(self, path: str, field: str, query: Query, most: float = math.inf) -> list[dict[str, Any]]:
         items, cursor = [], None
         while True:
             page = await self.call("GET", path, query={**query, "cursor": cursor})
             items += page[field]
+            if len(items) > most:
+                raise TooLargeError(f"There are more than {most} {field}.")
             if (cursor := page["next_cursor"]) is None:
                 return items
 
@@ -152,9 +156,9 @@ class Retries:
         self._pause = min(self._pause * 2, 0.25 if isinstance(error, Interrupted) else 1)
 
     def _daemon_expected(self) -> bool:
-        """A daemon that crashed or is restarting leaves its socket; one that was shut down does not."""
+        """One that has answered may be restarting. One that crashed leaves its socket; `shutdown` does not."""
         socket = self._client.endpoint.socket
-        return os.path.exists(socket) if socket else self._client.has_answered
+        return self._client.has_answered or bool(socket and os.path.exists(socket))
 
 
 @cache

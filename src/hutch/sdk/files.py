@@ -35,6 +35,7 @@ Path = str | os.PathLike[str]
 Progress = Callable[[int, int], object]
 Content = bytes | bytearray | memoryview | str | BinaryIO | Iterable[bytes]
 MAX_READ = 1 << 30
+MAX_LISTED = 1_000_000
 _READ_SECONDS = 60.0
 _FileInfos = list[FileInfo]
 
@@ -114,7 +115,11 @@ class AsyncFiles:
     async def upload(
         self, local: Path, path: Path, *, user: str | None = None, progress: Progress | None = None
     ) -> Transfer:
-        """Copies a file, or merges a directory's contents into `path`, keeping modes, times and links."""
+        """Copies a file, or merges a directory's contents into `path`, keeping modes, times and links.
+
+        If `path` ends with a slash, or is a directory and `local` a file, `local` goes into it under its own name.
+        With `user`, the copy is made as that user.
+        """
         source = os.fspath(local)
         query = {"path": os.fspath(path), "name": os.path.basename(os.path.abspath(source)) or "/", "user": user}
         with _local_errors(InvalidError):
@@ -135,6 +140,8 @@ class AsyncFiles:
         self, path: Path, local: Path, *, within: Path | None = None, progress: Progress | None = None
     ) -> Transfer:
         """The reverse of `upload`. Nothing is written outside `local`, and setuid and setgid bits are dropped.
+
+        A file goes into a directory only if `local` ends with a slash.
 
         With `within`, `local` is relative to that directory and no link between the two is followed. Use it when
         `local` lies inside an earlier download, whose links the guest chose.
@@ -171,7 +178,7 @@ class AsyncFiles:
 
     async def list(self, path: Path = ".") -> _FileInfos:
         """In order of name."""
-        entries = await self._client.pages(f"{self._path}/list", "entries", {"path": os.fspath(path)})
+        entries = await self._client.pages(f"{self._path}/list", "entries", {"path": os.fspath(path)}, MAX_LISTED)
         return [from_json(FileInfo, entry) for entry in entries]
 
     async def readlink(self, path: Path) -> str:

@@ -14,6 +14,7 @@ from .output import MAX_OUTPUT, Chunk, Collector, Cursor, Result
 
 # A terminal outwaits a daemon's restart for longer: its user can always leave.
 _TERMINAL_PATIENCE_SECONDS = 86400.0
+_STALL_SECONDS = 0.1
 
 
 class AsyncProcess:
@@ -23,6 +24,7 @@ class AsyncProcess:
         self.id = id
         self._client, self._sandbox_path, self._viewer = client, sandbox_path, viewer
         self._path = f"{sandbox_path}/processes/{segment(id)}"
+        self._patience = _TERMINAL_PATIENCE_SECONDS if viewer else PATIENCE_SECONDS
         self.last_seen: ProcessInfo | None = None
 
     def __repr__(self) -> str:
@@ -57,7 +59,9 @@ class AsyncProcess:
 
     async def kill(self, signal: int | str = "KILL") -> None:
         """Signals the process and all its descendants. After SIGKILL, returns once they have gone."""
-        await self._client.call("POST", f"{self._path}/signal", {"signal": getattr(signal, "name", signal)})
+        await self._client.call(
+            "POST", f"{self._path}/signal", {"id": new_id(), "signal": getattr(signal, "name", signal)}
+        )
 
     async def detach(self) -> None:
         """Lets go of a terminal that was started or found with `attach=True`, and leaves it running."""
@@ -76,10 +80,14 @@ class AsyncProcess:
         while True:
             query |= {"offset": offset, "close": close and offset + CHUNK >= len(data)}
             piece = bytes(data[offset : offset + CHUNK])
-            position = await self._client.call("POST", f"{self._path}/stdin", piece, query=query)
-            offset = int(position["offset"])
+            position = await self._client.call(
+                "POST", f"{self._path}/stdin", piece, query=query, patience=self._patience
+            )
+            stalled, offset = position["offset"] == offset, int(position["offset"])
             if position["closed"] or offset >= len(data):
                 return offset >= len(data)
+            if stalled:
+                await self._client.transport.sleep(_STALL_SECONDS)
 
     async def _collect(self, max_output: int, start: dict[str, object] | None) -> Result:
         collector = Collector(max_output)
@@ -92,7 +100,7 @@ class AsyncProcess:
     async def _output(self, offset: int, follow: bool, start: dict[str, object] | None) -> AsyncGenerator[Chunk, None]:
         """With `start`, the same request also starts the process."""
         cursor = Cursor(offset)
-        retries = Retries(self._client, _TERMINAL_PATIENCE_SECONDS if self._viewer else PATIENCE_SECONDS)
+        retries = Retries(self._client, self._patience)
         while True:
             if start:
                 frames = self._client.frames("POST", f"{self._sandbox_path}/exec", start)

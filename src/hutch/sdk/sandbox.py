@@ -160,7 +160,7 @@ class AsyncSandbox:
 
     async def process(self, id: str, *, attach: bool = False) -> AsyncProcess:
         """Finds a process again, by its id or a unique prefix of it."""
-        found = await self._client.call("GET", f"{self._path}/processes/{segment(id)}")
+        found = await self._client.call("GET", f"{self._path}/processes/{segment(id)}", query={"prefix": True})
         return AsyncProcess(self._client, self._path, found["id"], new_id() if attach else None)
 
     async def processes(self) -> _ProcessInfos:

@@ -9,13 +9,12 @@ from fastapi import APIRouter, Query, Request, Response
 
 from ...guest.framing import Kind, frame, json_frame
 from ...models.records import FileInfo, Transfer
-from ...models.requests import MAX_OFFSET, ClientId, FileChange, OpenWatch, User
+from ...models.requests import ClientId, FileChange, OpenWatch, User
 from ...sandboxes import files
-from ..context import body, file_name, find
+from ..context import Offset, body, file_name, find
 from ..replies import BYTES_IN, Frames, Json, Stream, done
 
 router = APIRouter(prefix="/sandboxes/{sandbox}", tags=["files"])
-Offset = Annotated[int, Query(ge=0, le=MAX_OFFSET)]
 OctalMode = Annotated[str | None, Query(pattern="^[0-7]{1,4}$")]
 
 
@@ -51,7 +50,8 @@ async def download_tree(request: Request, sandbox: str, path: str) -> Response:
 
 @router.put("/files/tree", response_model=Transfer, openapi_extra=BYTES_IN)
 async def upload_tree(request: Request, sandbox: str, path: str, name: str, user: User | None = None) -> Response:
-    """Unpacks a tree stream at `path`. A single file goes into an existing directory as `name`."""
+    """Unpacks a tree stream at `path`. If that ends with a slash, or is a directory and the stream a file,
+    the stream goes into it as `name`."""
     found = await find(request, sandbox)
     return Json(await files.unpack(found, file_name(request), file_name(request, "name"), body(request), user))
 

@@ -9,13 +9,12 @@ from fastapi import APIRouter, Query, Request, Response
 
 from ...guest.framing import BEAT_SECONDS, MEDIA_TYPE, OFFSET, Kind, frame
 from ...models.records import InputPosition, ProcessInfo, to_json
-from ...models.requests import MAX_OFFSET, ClientId, SendSignal, StartProcess, TerminalSize
+from ...models.requests import ClientId, SendSignal, StartProcess, TerminalSize
 from ...sandboxes import processes
-from ..context import body, find, service
+from ..context import Offset, body, find, service
 from ..replies import BYTES_IN, Frames, Json, Stream, done
 
 router = APIRouter(prefix="/sandboxes/{sandbox}", tags=["processes"])
-Offset = Annotated[int, Query(ge=0, le=MAX_OFFSET)]
 _JSON_OUTPUT = 1 << 20
 
 
@@ -60,10 +59,14 @@ async def list_processes(request: Request, sandbox: str) -> Response:
 
 @router.get("/processes/{process}", response_model=ProcessInfo)
 async def get_process(
-    request: Request, sandbox: str, process: ClientId, wait: Annotated[float, Query(ge=0, le=BEAT_SECONDS)] = 0
+    request: Request,
+    sandbox: str,
+    process: ClientId,
+    wait: Annotated[float, Query(ge=0, le=BEAT_SECONDS)] = 0,
+    prefix: bool = False,
 ) -> Response:
-    """Waits up to `wait` seconds for it to end."""
-    return Json(await processes.describe(await find(request, sandbox), process, wait))
+    """Waits up to `wait` seconds for it to end. With `prefix`, the start of an id is enough."""
+    return Json(await processes.describe(await find(request, sandbox), process, wait, prefix))
 
 
 @router.get("/processes/{process}/output", response_class=Frames)
@@ -96,7 +99,7 @@ async def write_stdin(
 @router.post("/processes/{process}/signal", status_code=204)
 async def send_signal(request: Request, sandbox: str, process: ClientId, send: SendSignal) -> Response:
     """Signals the process and all its descendants."""
-    await processes.signal(await find(request, sandbox), process, send.signal)
+    await processes.signal(await find(request, sandbox), process, send)
     return done()
 
 

@@ -11,34 +11,30 @@ import stat
 from collections.abc import Callable, Generator
 from functools import partial
 
-from ..replacement import Replacement, temporary_name
+from ..replacement import Replacement, make_directories, temporary_name
 from . import DIRECTORY, ENTRY, FILE, HARDLINK, LEAVE, MAX_TARGET, SKIPPED, SYMLINK, Tally, TreeError
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _Parser = Generator[None, None, None]
+# Directories that a transfer has made and not yet given their modes. If it is cut short, its retry does that.
+_unfinished: set[tuple[int, int, bytes]] = set()
 
 
 class Unpacker:
     """Feed it the stream, call `finish`, and always `close` it.
 
-    A tree is merged into `destination`. A single file becomes `destination`, or goes into it as `name` if that
-    is a directory or ends with a slash. With `within`, `destination` is relative to that directory, and no link
-    on the way down from it is followed either. A `trusted` stream keeps its setuid and setgid bits and may pass
-    through existing links to directories, such as /bin.
+    The stream's root becomes `destination`, a tree being merged into one that is there. If `destination` ends with
+    a slash, the root goes into it as `name` instead. With `within`, `destination` is relative to that directory,
+    and no link on the way down from it is followed either.
+
+    A `trusted` stream keeps its setuid and setgid bits, may pass through existing links to directories such as
+    /bin, and if it is a single file goes into a directory at `destination`. For any other that is an error: a
+    caller who relied on it for a file would one day get a tree, merged over everything in that directory.
     """
 
-    def __init__(
-        self,
-        destination: str,
-        name: str,
-        *,
-        within: str | None = None,
-        trusted: bool = False,
-        owner: tuple[int, int] | None = None,
-    ) -> None:
+    def __init__(self, destination: str, name: str, *, within: str | None = None, trusted: bool = False) -> None:
         self.tally = Tally()
-        self._destination, self._name, self._within = destination, os.fsencode(name), within
-        self._trusted, self._owner = trusted, owner
+        self._destination, self._name, self._within, self._trusted = destination, name, within, trusted
         self._mode_mask = 0o7777 if trusted else 0o1777
         self._root = -1
         self._parts: list[bytes] = []
@@ -91,33 +87,39 @@ class Unpacker:
 
     def _open_parent(self, kind: int) -> tuple[int, bytes]:
         """The open directory that will hold the root, and the root's name there."""
-        path = os.fsencode(self._destination)
-        if self._within is not None:
-            *above, name = os.path.normpath(path).split(b"/")
-            os.makedirs(self._within, exist_ok=True)
-            start = os.open(self._within, _DIRECTORY)
-            try:
-                return _descend(start, above, create=True), name if name == b"." else _checked(name)
-            finally:
-                os.close(start)
-        is_directory = os.path.isdir(path) and (self._trusted or not os.path.islink(path))
-        if path.endswith(b"/") or is_directory:
-            above_path, name = path, b"." if kind == DIRECTORY else _checked(self._name)
-        elif os.path.isdir(path):
-            raise OSError(errno.ELOOP, "The destination is a link; end it with a slash to follow it")
+        path = self._destination
+        if path.endswith("/") or (self._trusted and kind == FILE and os.path.isdir(path)):
+            path = self._destination = os.path.join(path, os.fsdecode(_checked(os.fsencode(self._name))))
+        if self._within is None:
+            if not self._trusted and os.path.islink(path) and os.path.isdir(path):
+                raise OSError(errno.ELOOP, "The destination is a link; to follow it, end it with / or /.")
+            start, name = os.path.split(path)
+            above = []
         else:
-            above_path, name = os.path.split(path)
-        os.makedirs(above_path or b".", exist_ok=True)
-        return os.open(above_path or b".", _DIRECTORY), name
+            start, (*above, name) = self._within, os.path.normpath(path).split("/")
+        if kind == FILE and os.path.isdir(whole := os.path.join(start, *above, name)) and not os.path.islink(whole):
+            raise OSError(errno.EISDIR, "Is a directory; to put a file into it, end it with /")
+        make_directories(start or ".")
+        fd = os.open(start or ".", _DIRECTORY)
+        try:
+            return _descend(fd, [os.fsencode(part) for part in above], create=True), os.fsencode(name)
+        finally:
+            os.close(fd)
 
     def _directory(self, parent: int, name: bytes, mode: int, modified: int) -> _Parser:
         fd, created = self._enter(parent, name)
         try:
             if not self._parts:
                 self._root = fd
+            status = os.fstat(fd)
+            identity = status.st_dev, status.st_ino, name
+            if created:
+                _unfinished.add(identity)
+                os.fchmod(fd, mode & self._mode_mask | stat.S_IRWXU)
             yield from self._children(fd)
-            if created:  # A directory that was already there keeps its own mode and owner.
+            if identity in _unfinished:  # A directory that was already there keeps its own mode.
                 self._stamp(fd, mode, modified)
+                _unfinished.discard(identity)
         finally:
             os.close(fd)
 
@@ -172,8 +174,6 @@ class Unpacker:
             file.discard()
 
     def _stamp(self, fd: int, mode: int, modified: int) -> None:
-        if self._owner:
-            os.fchown(fd, *self._owner)
         os.fchmod(fd, mode & self._mode_mask)
         os.utime(fd, ns=(modified, modified))
 
@@ -181,8 +181,6 @@ class Unpacker:
         if b"\0" in target:
             raise TreeError("The stream has a malformed link.")
         _put(directory, name, partial(os.symlink, target, dir_fd=directory))
-        if self._owner:
-            os.chown(name, *self._owner, dir_fd=directory, follow_symlinks=False)
 
     def _hardlink(self, directory: int, name: bytes, target: bytes) -> None:
         *above, original = target.split(b"/")
