@@ -114,6 +114,7 @@ def test_run_fetches_into_directories_and_works_as_any_user(daemon, tmp_path):
     assert [(tmp_path / name).read_text() for name in ("new/f", "there/f", "f")] == ["1"] * 3
 
 
+@pytest.mark.slow
 def test_a_gap_in_the_output_is_an_error(daemon):
     sandbox = Sandbox.create(memory="128M", disk="16M")
     process = sandbox.start("head -c 20M /dev/zero")
@@ -142,6 +143,12 @@ def test_a_closed_pipe_ends_the_command(daemon, sandbox):
     done = subprocess.run(f"{HUTCH} exec {sandbox.id} yes | head -1", shell=True, env=daemon.env, capture_output=True)
     assert (done.stdout, done.stderr) == (b"y\n", b"")
     assert sandbox.process(sandbox.processes()[0].id).wait(10, max_output=0).signal == signal.SIGPIPE
+
+
+def test_closed_input_is_empty(daemon, sandbox):
+    assert (
+        subprocess.run(f"{HUTCH} exec -i {sandbox.id} cat <&-", shell=True, env=daemon.env, timeout=20).returncode == 0
+    )
 
 
 def test_running_out_of_memory_is_explained(daemon):

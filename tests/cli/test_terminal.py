@@ -58,6 +58,7 @@ def test_vim_and_top_work(shell, sandbox):
     eventually(lambda: "top" not in programs(sandbox))
 
 
+@pytest.mark.slow
 def test_a_large_paste_arrives_whole(shell, sandbox):
     text = "".join(f"line {n} of a long paste\n" for n in range(1500))
     shell.type("stty -echo; echo go$?; cat >pasted; echo done$?\r")
@@ -100,6 +101,7 @@ def test_a_daemon_restart_hangs_up_only_the_clients_that_went(daemon, shell, san
     gone.child.kill(signal.SIGKILL)
     shell.type("kept=typed-meanwhile\r")
     time.sleep(GRACE_SECONDS + 1)
+    shell.shows("Waiting for the daemon")
     daemon.start()
     eventually(lambda: programs(sandbox) == {"bash"}, seconds=30)
     shell.type("echo is $kept\r")

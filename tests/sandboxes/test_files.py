@@ -14,7 +14,7 @@ def listing(command_output):
     return sorted(command_output.splitlines())
 
 
-DESCRIBE = r"find . -mindepth 1 \( -type f -printf '%p f %m %n %Ts %s\n' -o -printf '%p %y %m %l\n' \) | cat -v"
+DESCRIBE = r"find . -mindepth 1 \( -type f -printf '%p f %m %n %Ts %s\n' -o -type l -printf '%p %Ts %l\n' -o -printf '%p %m\n' \) | cat -v"
 
 
 def test_what_is_written_is_read_back(sandbox):
@@ -110,6 +110,7 @@ def test_errors_are_pythons_own(sandbox):
         assert raised.value.errno == number
 
 
+@pytest.mark.slow
 def test_a_large_directory_is_listed_whole(sandbox):
     sandbox.run("seq -w 9000 | xargs touch")
     assert [entry.name for entry in sandbox.files.list()] == [f"{n:04}" for n in range(1, 9001)]
@@ -186,6 +187,21 @@ def test_a_watch_sees_changes_in_new_directories_too(sandbox):
     assert {("created", early), ("modified", early), ("moved_from", early), ("moved_to", "/workspace/a/late")} <= set(
         seen
     )
+
+
+def test_a_watch_ends_with_its_directory(sandbox):
+    sandbox.files.mkdir("dir")
+    with sandbox.files.watch("./dir/") as watch:
+        sandbox.files.remove("dir")
+        assert [(event.type, event.path) for event in watch][-1] == ("removed", "/workspace/dir")
+
+
+def test_a_copy_never_replaces_a_device_or_a_pipe(sandbox, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileError, match="Not a regular file"):
+        sandbox.files.upload(__file__, "/dev/null")
+    with pytest.raises(FileError, match="Not a regular file"):
+        sandbox.files.download("/etc/hosts", tmp_path / "pipe")
 
 
 def test_a_watch_on_a_file_outlives_its_replacement(sandbox):

@@ -75,6 +75,7 @@ def test_a_sandbox_that_is_starting_can_be_destroyed(own_daemon):
     daemon.assert_holds_only_its_pool()
 
 
+@pytest.mark.slow
 def test_a_time_to_live_ends_the_sandbox_unless_it_is_extended(daemon):
     extended, unlimited = Sandbox.create(ttl=2), Sandbox.create(ttl="2s")
     extended.extend(ttl="10m")
@@ -87,6 +88,7 @@ def test_a_time_to_live_ends_the_sandbox_unless_it_is_extended(daemon):
     assert [event.type for event in extended.history()] == ["created", "extended", "destroyed"]
 
 
+@pytest.mark.slow
 def test_an_extension_at_the_last_moment_either_holds_or_is_refused(daemon):
     extended = []
     for milliseconds in range(8):
@@ -150,6 +152,7 @@ def test_a_sandbox_that_dies_is_failed_with_its_reason_and_console(daemon, from_
     assert (sandbox.info().state, sandbox.info().reason) == ("destroyed", info.reason)
 
 
+@pytest.mark.slow
 def test_an_idle_sandbox_uses_no_cpu_and_a_sleeping_one_still_wakes(daemon):
     sandbox = Sandbox.create()
     pid = daemon.manifest_of(sandbox)["instance"]["pid"]

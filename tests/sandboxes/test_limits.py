@@ -12,6 +12,7 @@ from hutch import ConflictError, FileError, HostFullError, NotRunningError, Sand
 HOG = "python3 -c 'kept = []\nwhile True: kept.append(b\"x\" * (1 << 20))'"
 
 
+@pytest.mark.slow
 def test_the_cpu_limit_holds(daemon):
     sandbox = Sandbox.create(cpus=0.2)
     pid = daemon.manifest_of(sandbox)["cgroup"]["pids"] + "/cgroup.procs"

@@ -55,6 +55,7 @@ def test_programs_that_cannot_run_give_127_and_126(sandbox):
         assert "".join(command) in result.stderr
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_the_whole_tree_and_frees_its_ports(sandbox):
     script = (
         "(setsid python3 -m http.server 8000 &); until curl -so /dev/null localhost:8000; do :; done; echo up; sleep 60"
@@ -65,6 +66,7 @@ def test_a_timeout_ends_the_whole_tree_and_frees_its_ports(sandbox):
     assert sandbox.run(["pgrep", "python3|sleep"]).exit_code == 1
 
 
+@pytest.mark.slow
 def test_a_background_child_holds_nothing_up_and_lives_on(sandbox):
     result = sandbox.run("sleep 60 & (sleep 1; echo later) & echo now", timeout=0.9)
     assert (result.stdout, result.timed_out) == ("now\n", False)
@@ -73,6 +75,15 @@ def test_a_background_child_holds_nothing_up_and_lives_on(sandbox):
     assert sandbox.run(["pgrep", "sleep"]).exit_code == 0
     process.kill()
     assert sandbox.run(["pgrep", "sleep"]).exit_code == 1
+
+
+def test_output_through_a_process_substitution_is_not_cut_off(sandbox):
+    assert {sandbox.run("exec > >(tee log | cat) 2>&1; seq 3").stdout for _ in range(10)} == {"1\n2\n3\n"}
+
+
+@pytest.mark.slow
+def test_an_agent_that_root_stops_is_continued(sandbox):
+    assert sandbox.run("kill -STOP 1; echo done").stdout == "done\n"
 
 
 @pytest.mark.slow
@@ -158,6 +169,7 @@ def test_signals_reach_the_process(sandbox):
         process.kill("SIGNOPE")
 
 
+@pytest.mark.slow
 def test_many_commands_run_at_once(sandbox):
     barrier = "touch $N; until [ $(ls | wc -l) = 30 ]; do sleep .5; done; echo $N"
     with ThreadPoolExecutor(30) as threads:
@@ -208,6 +220,7 @@ def test_a_signal_or_an_end_of_input_that_is_sent_twice_arrives_once(daemon, san
     assert process.wait().stdout.split() == ["ready", "signal", "ended", "again"]
 
 
+@pytest.mark.slow
 def test_a_user_that_stops_new_processes_holds_up_nothing_else(sandbox):
     stopper = sandbox.start("while :; do kill -STOP -1; done", user="user")
     assert sandbox.run("sleep 60", user="user", timeout=1).timed_out

@@ -1,6 +1,8 @@
 import asyncio
 import inspect
+import io
 import os
+from datetime import timedelta
 
 import pytest
 from support.daemon import eventually
@@ -47,6 +49,7 @@ def test_the_asynchronous_client_does_the_whole_job(daemon, tmp_path):
     assert (tmp_path / "out").read_bytes() == data
 
 
+@pytest.mark.slow
 def test_cancelling_a_run_kills_its_command(sandbox):
     async def impatient():
         with pytest.raises(TimeoutError):
@@ -74,6 +77,22 @@ def test_the_blocking_client_works_inside_an_event_loop(sandbox):
         return [chunk.text for chunk in sandbox.start("echo hi").output()]
 
     assert asyncio.run(notebook_cell()) == ["hi\n"]
+
+
+def test_arguments_are_taken_as_people_write_them_or_refused_by_name(sandbox):
+    assert sandbox.run(("echo", b"x"), timeout=timedelta(minutes=1), max_output="1M").stdout == "x\n"
+    sandbox.files.write("file", ["a", b"b"])
+    assert sandbox.files.read("file", max_size="1k") == b"ab"
+    for attempt, complaint in [
+        (lambda: sandbox.run(None), "command"),
+        (lambda: sandbox.run("cat", stdin=io.BytesIO()), "stdin"),
+        (lambda: sandbox.run("true", max_output=-1), "size"),
+        (lambda: sandbox.run({"true"}), "set"),
+        (lambda: sandbox.files.write("file", "", mode="755"), "mode"),
+        (lambda: sandbox.files.write("file", [1]), "content"),
+    ]:
+        with pytest.raises(InvalidError, match=complaint):
+            attempt()
 
 
 def test_no_daemon_is_said_at_once():

@@ -49,6 +49,11 @@ async def _refused(request: Request, error: HutchError) -> Response:
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
     if isinstance(error.body, bytes):
         return problem(InvalidError("Send the body as JSON, with `Content-Type: application/json`."))
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return problem(InvalidError(f"The body is not JSON: {first['ctx']['error']}, at {first['loc'][-1]}."))
+    if first["loc"] == ("body",) and first["type"] == "missing":
+        return problem(InvalidError("The request needs a JSON body."))
     return problem(InvalidError(explain(error.errors())))
 
 

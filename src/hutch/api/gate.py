@@ -16,6 +16,7 @@ from .replies import problem
 
 _PUBLIC = {"/healthz"}
 _UPLOADS = ("/files/content", "/files/tree")
+_REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
 _STALL_SECONDS = 300
 _BURST_SECONDS = 2
 
@@ -37,7 +38,7 @@ class Gate:
             project = self._identify(scope, headers.get(b"authorization", b""))
             self._spend(project)
             if project is None and scope["path"] not in _PUBLIC:
-                raise AuthError("Send `Authorization: Bearer TOKEN`. The first token is in $HUTCH_HOME/token.")
+                raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
             if scope["method"] == "PUT" and scope["path"].endswith(_UPLOADS):
                 receive = _with_deadline(receive)
             elif b"content-length" in headers or b"transfer-encoding" in headers:

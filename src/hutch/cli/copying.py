@@ -26,6 +26,8 @@ def cp(parser: Parser, words: list[str]) -> None:
     source, destination = _IN_SANDBOX.fullmatch(options.source), _IN_SANDBOX.fullmatch(options.destination)
     if not (remote := source or destination) or (source and destination):
         parser.error("exactly one of the two paths must be SANDBOX:PATH")
+    if "-" in (options.source, options.destination):
+        parser.error("for a pipe, use `hutch exec -i SANDBOX cat`")
     ensure_daemon()
     sandbox, path = Sandbox.get(remote[1]), remote[2] or "."
     if source:

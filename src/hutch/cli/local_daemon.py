@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ..home import Home
 from ..models.errors import HostError, UnreachableError
+from ..sdk.client import blocking_client
 from ..sdk.endpoint import Endpoint
 from .arguments import OWN_ERROR
 
@@ -21,6 +22,7 @@ def local_home() -> Home | None:
 
 def ensure_daemon() -> None:
     """Starts the home's daemon if none runs, setting the host up first."""
+    blocking_client(Endpoint.find()).on_waiting = _say_waiting
     if (home := local_home()) and not home.is_served():
         import subprocess  # Not at the top: it would slow every command.
 
@@ -29,6 +31,11 @@ def ensure_daemon() -> None:
             _command("serve", "--detach"), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
         ).returncode:
             os._exit(OWN_ERROR)  # It has said why.
+
+
+def _say_waiting() -> None:
+    # With carriage returns, as the terminal may be in raw mode.
+    os.write(2, b"\r\nhutch: Waiting for the daemon. `hutch serve --detach` starts it.\r\n")
 
 
 def become(*arguments: str) -> NoReturn:

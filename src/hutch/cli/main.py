@@ -36,9 +36,14 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
+    # A standard stream that is closed would be taken by the next socket.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that it too cleans up.
     try:
         code = _dispatch(sys.argv[1:])
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:  # Whatever was reading the output, such as `head`, has had enough.
         code = 128 + signal.SIGPIPE
     except (HutchError, OSError) as error:
@@ -47,7 +52,6 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     # Not sys.exit: a thread may be blocked on standard input, and tearing the interpreter down takes time.
-    sys.stderr.flush()
     os._exit(code)
 
 

@@ -3,7 +3,6 @@
 import argparse
 import os
 import posixpath
-import signal
 
 from ..models.errors import HutchError, InvalidError
 from ..sdk.blocking import Sandbox
@@ -82,7 +81,6 @@ def _temporary_sandbox(options: argparse.Namespace) -> Sandbox:
     settings = creation_options(options)
     settings["lease"] = LEASE_SECONDS
     ensure_daemon()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     return Sandbox.create(name=options.name, **settings)
 
 

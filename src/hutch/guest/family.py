@@ -51,3 +51,14 @@ def send_signal(pids: list[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
+
+
+def is_runnable(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return read_proc(pid, "stat").rpartition(") ")[2][:1] in ("R", "D")
+    return False
+
+
+def read_proc(pid: int, name: str) -> str:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read().decode(errors="replace")

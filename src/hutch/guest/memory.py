@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 
-from .family import send_signal
+from .family import read_proc, send_signal
 from .processes import Processes
 
 
@@ -15,21 +15,16 @@ def kill_largest(processes: Processes, needed: int) -> list[dict[str, object]]:
         family = process.family
         for pid in family.members() if family else []:
             with contextlib.suppress(OSError):
-                resident = int(_read(pid, "statm").split()[1]) * os.sysconf("SC_PAGESIZE")
+                resident = int(read_proc(pid, "statm").split()[1]) * os.sysconf("SC_PAGESIZE")
                 candidates.append((resident, pid, process))
     killed: list[dict[str, object]] = []
     for resident, pid, process in sorted(candidates, key=lambda candidate: candidate[0], reverse=True):
         if needed <= 0:
             break
         with contextlib.suppress(OSError):
-            name = _read(pid, "comm").strip()
+            name = read_proc(pid, "comm").strip()
             process.oom_killed = True
             send_signal([pid], signal.SIGKILL)
             killed.append({"process": process.id, "pid": pid, "name": name, "resident": resident})
             needed -= resident
     return killed
-
-
-def _read(pid: int, name: str) -> str:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return file.read().decode(errors="replace")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from .family import Family, send_signal
+from .family import Family, is_runnable, send_signal
 from .framing import BEAT_SECONDS, Kind, frame, json_frame, output_frame
 from .output import Output
 from .reactor import Reactor
@@ -20,6 +20,7 @@ _READ_SIZE = 1 << 16
 _LARGEST_PIPE = 1 << 20
 _HANGUP_SECONDS = 3.0
 _SPAWN_SECONDS = 20.0
+_DRAIN_SECONDS, _DRAIN_CHECK_SECONDS, _QUIET_CHECKS = 0.5, 0.01, 3
 
 
 class Process:
@@ -39,11 +40,13 @@ class Process:
         self._status: int | None = None  # Negative for a signal.
         self._timed_out = False
         self._killers = 0
+        self._drain_until = 0.0
+        self._quiet_checks = 0
 
     @property
     def finished(self) -> bool:
         """A killed command finishes only when its whole family has gone and its ports are free."""
-        return self._status is not None and not self._killers
+        return self._status is not None and not self._killers and not self._drain_until
 
     def describe(self) -> dict[str, object]:
         status = self._status if self.finished else None
@@ -79,14 +82,14 @@ class Process:
         self.output.append(Kind.STDOUT if self.terminal else Kind.STDERR, os.fsencode(message))
 
     def exited(self, status: int) -> None:
-        # Take what the pipes hold now and wait for no more: a background child may keep them open for ever.
-        for fd in list(self.child.outputs):
-            budget = _LARGEST_PIPE
-            while budget > 0 and (size := self._read(fd)):
-                budget -= size
+        # Never wait for the pipes to close: a background child may keep them open for ever.
+        self._read_what_is_there()
         self._status, self._ended_at = status, time.time()
         self._reactor.cancel(self._time_out)
         self._reactor.cancel(self._kill_in_background)
+        if self.child.outputs:
+            self._drain_until = time.monotonic() + _DRAIN_SECONDS
+            self._drain()
         self._changed.notify_all()
         self.stdin.abandon()
 
@@ -154,6 +157,23 @@ class Process:
                 send_signal(session, signal.SIGHUP)
                 send_signal(session, signal.SIGCONT)
                 self._reactor.schedule(self._kill_in_background, _HANGUP_SECONDS)
+
+    def _drain(self) -> None:
+        """Lets children that are still at work, such as the tee of `exec > >(tee log)`, finish the output."""
+        members = self.family.members() if self.family and self.child.outputs else []
+        self._quiet_checks = 0 if any(map(is_runnable, members)) else self._quiet_checks + 1
+        if members and self._quiet_checks < _QUIET_CHECKS and time.monotonic() < self._drain_until:
+            self._reactor.schedule(self._drain, _DRAIN_CHECK_SECONDS)
+        else:
+            self._read_what_is_there()
+            self._drain_until = 0.0
+            self._changed.notify_all()
+
+    def _read_what_is_there(self) -> None:
+        for fd in list(self.child.outputs):
+            budget = _LARGEST_PIPE
+            while budget > 0 and (size := self._read(fd)):
+                budget -= size
 
     def _has_news(self, offset: int) -> bool:
         return self.finished or self.output.end > offset

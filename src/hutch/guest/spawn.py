@@ -47,7 +47,8 @@ class CannotExecute(Exception):
 
     def __init__(self, program: str, error: OSError) -> None:
         missing = error.errno == errno.ENOENT
-        super().__init__(f"hutch: {program}: {'command not found' if missing else error.strerror}\n")
+        hint = "; to run a line of shell, use `sh -c`" if missing and " " in program else ""
+        super().__init__(f"hutch: {program}: {'command not found' if missing else error.strerror}{hint}\n")
         self.exit_code = 127 if missing else 126
 
 
@@ -81,7 +82,7 @@ def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
             if error.filename is None or error.errno in (errno.EAGAIN, errno.ENOMEM):
                 raise Refusal("conflict", f"The sandbox cannot start a process: {error.strerror}.") from error
             if error.filename != arguments[0]:
-                raise
+                raise OSError(error.errno, f"{error.strerror} (the working directory)", error.filename) from error
             raise CannotExecute(arguments[0], error) from error
         started.returncode = 0  # The process table reaps it, so subprocess must not try to.
         child.pid = started.pid

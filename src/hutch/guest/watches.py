@@ -35,7 +35,7 @@ _TYPES = {
 class Watch:
     def __init__(self, path: str, recursive: bool, reactor: Reactor) -> None:
         os.stat(path)
-        path = path.rstrip("/") or "/"
+        path = os.path.normpath(path)
         # A file is watched through its directory, so that the watch outlives a replacement of the file.
         self._only = None if os.path.isdir(path) else path
         self._root = os.path.dirname(path) if self._only else path
@@ -43,6 +43,7 @@ class Watch:
         self._directories: dict[int, str] = {}
         self._events: deque[dict[str, str]] = deque(maxlen=KEPT_EVENTS)
         self._count = 0
+        self._ended = False
         self._arrived = threading.Condition(reactor.lock)
         self.fd = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
         try:
@@ -57,12 +58,12 @@ class Watch:
         if cursor > self._count:
             raise Refusal("invalid", f"Cursor {cursor} is past the last event ({self._count}).")
         with self._arrived:
-            self._arrived.wait_for(lambda: self._count > cursor, BEAT_SECONDS)
+            self._arrived.wait_for(lambda: self._count > cursor or self._ended, BEAT_SECONDS)
             first = self._count - len(self._events)
             if cursor < first:
-                return {"events": [{"type": "overflow", "path": self._root}], "next_cursor": first}
+                return {"events": [{"type": "overflow", "path": self._root}], "next_cursor": first, "ended": False}
             events = list(islice(self._events, cursor - first, cursor - first + _PAGE))
-            return {"events": events, "next_cursor": cursor + len(events)}
+            return {"events": events, "next_cursor": cursor + len(events), "ended": self._ended and not events}
 
     def collect(self) -> None:
         try:
@@ -86,6 +87,7 @@ class Watch:
         if directory is None or (not name and directory != self._root):
             return
         path = os.path.join(directory, name) if name else directory
+        self._ended |= bool(mask & _DELETE_SELF)
         if self._only not in (None, path):
             return
         for bit, kind in _TYPES.items():

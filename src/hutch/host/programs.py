@@ -41,7 +41,7 @@ def run(
     except subprocess.TimeoutExpired:
         raise HostError(f"{name} did not finish within {timeout:g} s.") from None
     except OSError as error:
-        raise HostError(f"Cannot run {name}: {error.strerror}.") from error
+        raise HostError(f"Cannot run {command[0]}: {error.strerror}.") from error
     if done.returncode:
         raise HostError(f"{name} failed with exit code {done.returncode}:\n{done.stdout[-2000:].strip()}")
     return done.stdout

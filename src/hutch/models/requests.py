@@ -95,7 +95,7 @@ class Request(BaseModel):
     def _name_unknown_fields(cls, given: object) -> object:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(key[:50], cls.model_fields, 1)
+                nearest = difflib.get_close_matches(key[:50], cls.model_fields, 1, 0.7)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are {', '.join(cls.model_fields)}"
                 raise ValueError(f"unknown field {key!r:.50}; {hint}")
         return given

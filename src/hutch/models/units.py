@@ -43,7 +43,7 @@ def format_size(size: float) -> str:
 def format_duration(seconds: float) -> str:
     """The two largest units."""
     if seconds < 60:
-        return f"{round(seconds, 2):g}s"
+        return f"{round(seconds, 3):g}s"
     parts: list[str] = []
     rest = round(seconds)
     for unit in "dhms":

@@ -33,7 +33,9 @@ class Doze:
             self._instance.wake()
             self._dozing = False
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is TimeoutError:
+            self._instance.wake()  # Also continues an agent that root inside has stopped.
         self._calls -= 1
         self._check_in(_SOONEST)
 

@@ -28,8 +28,11 @@ class FilePage:
 
 @dataclass
 class WatchPage:
+    """`ended` says that the directory was removed, so no more events will come."""
+
     events: list[FileEvent]
     next_cursor: int
+    ended: bool
 
 
 async def stat(sandbox: Sandbox, path: str, follow: bool) -> FileInfo:

@@ -61,7 +61,8 @@ class Lifecycle:
             if key and existing.record.idempotency_key == key:
                 return _replay(existing.record, fingerprint), False
             if not request.reuse:
-                raise ConflictError(f"Sandbox {existing.info.id} already has the name {request.name!r}.")
+                holder = f"Sandbox {existing.info.id} ({existing.info.state})"
+                raise ConflictError(f"{holder} has the name {request.name!r}. Destroy it, or ask to reuse it.")
             if existing.info.state == "running":
                 return existing.info, False
             await self.destroy(existing, "replaced by a new sandbox of the same name")

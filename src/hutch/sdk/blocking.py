@@ -74,7 +74,10 @@ class Watch:
         return self
 
     def __next__(self) -> FileEvent:
-        return drive(anext(self._inner))
+        try:
+            return drive(anext(self._inner))
+        except StopAsyncIteration:
+            raise StopIteration from None
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import closing
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -32,6 +33,7 @@ PATIENCE_SECONDS = 120.0
 # Longer than any deadline of the daemon's own, so that its error is the one that callers see.
 _REPLY_SECONDS = 660.0
 _STREAM_SECONDS = 6 * BEAT_SECONDS
+_NOTICEABLE_SECONDS = 3
 PASSING = (Interrupted, UnavailableError, RateLimitedError)
 
 
@@ -39,6 +41,8 @@ class Client:
     def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
         self.endpoint, self.transport = endpoint, transport
         self.has_answered = False
+        # Called when a call has been waiting a while for the daemon.
+        self.on_waiting: Callable[[], object] = lambda: None
 
     async def call(
         self,
@@ -137,7 +141,7 @@ class Retries:
     def reset(self) -> None:
         """For when the call has made progress."""
         self._since: float | None = None
-        self._pause = 0.01
+        self._pause, self._told = 0.01, False
 
     async def wait_or_raise(self, error: Exception) -> None:
         self._since = self._since or time.monotonic()
@@ -152,6 +156,9 @@ class Retries:
             if isinstance(error, Interrupted):
                 raise UnreachableError(f"The daemon at {endpoint} has stopped answering ({error}).") from None
             raise error
+        if isinstance(error, Interrupted) and not self._told and time.monotonic() - self._since > _NOTICEABLE_SECONDS:
+            self._told = True
+            self._client.on_waiting()
         await self._client.transport.sleep(self._pause)
         self._pause = min(self._pause * 2, 0.25 if isinstance(error, Interrupted) else 1)
 
@@ -184,11 +191,24 @@ def segment(reference: str) -> str:
     return quote(reference, safe="", errors="surrogateescape")
 
 
-def _encode(value: dict[str, object]) -> bytes:
+def as_bytes(data: object, name: str) -> bytes:
+    if not isinstance(data, str | bytes | bytearray | memoryview):
+        raise InvalidError(f"{name}: must be bytes or text, not {type(data).__name__}")
     try:
-        return json.dumps(value, default=os.fspath).encode()
-    except TypeError as error:
-        raise InvalidError(f"An argument is of a type that cannot be sent: {error}") from None
+        return data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
+    except UnicodeEncodeError as error:
+        raise InvalidError(f"{name}: {error}") from None
+
+
+def _encode(fields: dict[str, object]) -> bytes:
+    def plain(value: object) -> object:
+        if isinstance(value, timedelta):
+            return value.total_seconds()
+        if isinstance(value, bytes | os.PathLike):
+            return os.fsdecode(value)
+        raise InvalidError(f"{value!r:.80} cannot be an argument: it is a {type(value).__name__}.")
+
+    return json.dumps(fields, default=plain).encode()
 
 
 async def _read_exactly(reply: Reply, size: int) -> bytes:

@@ -26,8 +26,8 @@ from ..models.errors import (
     named_file_error,
 )
 from ..models.records import FileEvent, FileInfo, Transfer, from_json
-from ..models.units import format_size
-from .client import PASSING, Client, Retries, new_id
+from ..models.units import format_size, parse_size
+from .client import PASSING, Client, Retries, as_bytes, new_id
 from .transport import Interrupted
 
 Path = str | os.PathLike[str]
@@ -41,7 +41,7 @@ _FileInfos = list[FileInfo]
 
 
 class AsyncWatch:
-    """Yields each change from the moment that it was opened."""
+    """Yields each change from the moment that it was opened, until its directory is removed."""
 
     def __init__(self, client: Client, path: str) -> None:
         self._client, self._path = client, path
@@ -54,6 +54,8 @@ class AsyncWatch:
     async def __anext__(self) -> FileEvent:
         while not self._unread:
             page = await self._client.call("GET", self._path, query={"cursor": self._cursor})
+            if page["ended"]:
+                raise StopAsyncIteration
             self._cursor = page["next_cursor"]
             self._unread += (from_json(FileEvent, event) for event in page["events"])
         return self._unread.popleft()
@@ -75,8 +77,8 @@ class AsyncFiles:
     def __init__(self, client: Client, sandbox_path: str) -> None:
         self._client, self._sandbox_path, self._path = client, sandbox_path, f"{sandbox_path}/files"
 
-    async def read(self, path: Path, *, max_size: int = MAX_READ) -> bytes:
-        content = io.BytesIO()
+    async def read(self, path: Path, *, max_size: int | str = MAX_READ) -> bytes:
+        content, max_size = io.BytesIO(), parse_size(max_size)
         async with aclosing(self.stream(path)) as pieces:
             async for piece in pieces:
                 content.write(piece)
@@ -108,6 +110,8 @@ class AsyncFiles:
         Bytes, text and seekable files are sent again if the daemon restarts; any other stream can be read only
         once, so the write then fails.
         """
+        if not isinstance(mode, int | None):
+            raise InvalidError("mode: must be a number, such as 0o755")
         query = {"path": os.fspath(path), "mode": None if mode is None else f"{mode:o}", "user": user}
         pieces = _pieces_of(content)
         await self._client.persist(lambda: self._client.send("PUT", f"{self._path}/content", pieces(), query=query))
@@ -229,7 +233,7 @@ class AsyncFiles:
 def _pieces_of(content: Content) -> Callable[[], bytes | Iterator[bytes]]:
     """A function that gives the content from its start, for each attempt."""
     if isinstance(content, str | bytes | bytearray | memoryview):
-        whole = content.encode() if isinstance(content, str) else bytes(content)
+        whole = as_bytes(content, "content")
         return lambda: whole if len(whole) <= CHUNK else iter(partial(io.BytesIO(whole).read, CHUNK), b"")
     if isinstance(content, io.TextIOBase) or not isinstance(content, Iterable):
         raise InvalidError("The content must be bytes, text, a file opened in binary mode, or an iterable of bytes.")
@@ -244,7 +248,7 @@ def _pieces_of(content: Content) -> Callable[[], bytes | Iterator[bytes]]:
         elif begun:
             raise UnreachableError("The write was interrupted, and its content cannot be read a second time.")
         begun = True
-        yield from iter(partial(file.read, CHUNK), b"") if file else content
+        yield from iter(partial(file.read, CHUNK), b"") if file else (as_bytes(piece, "content") for piece in content)
 
     return pieces
 

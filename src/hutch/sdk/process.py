@@ -8,8 +8,8 @@ from contextlib import aclosing
 from ..guest.framing import BEAT_SECONDS, CHUNK, Kind
 from ..models.errors import WaitTimeoutError
 from ..models.records import ProcessInfo, from_json
-from ..models.units import parse_duration
-from .client import PASSING, PATIENCE_SECONDS, Client, Retries, new_id, segment
+from ..models.units import parse_duration, parse_size
+from .client import PASSING, PATIENCE_SECONDS, Client, Retries, as_bytes, new_id, segment
 from .output import MAX_OUTPUT, Chunk, Collector, Cursor, Result
 
 # A terminal outwaits a daemon's restart for longer: its user can always leave.
@@ -37,18 +37,18 @@ class AsyncProcess:
         """Chunks from `offset` until the process ends or, without `follow`, until those there are now."""
         return self._output(offset, follow, None)
 
-    async def wait(self, timeout: float | str | None = None, *, max_output: int = MAX_OUTPUT) -> Result:
+    async def wait(self, timeout: float | str | None = None, *, max_output: int | str = MAX_OUTPUT) -> Result:
         """Raises WaitTimeoutError after `timeout`, and leaves the process running."""
         if timeout is not None:
             deadline = time.monotonic() + parse_duration(timeout)
             while (await self._describe(min(max(deadline - time.monotonic(), 0), BEAT_SECONDS))).exit_code is None:
                 if time.monotonic() >= deadline:
                     raise WaitTimeoutError(f"Process {self.id} is still running.")
-        return await self._collect(max_output, None)
+        return await self._collect(parse_size(max_output), None)
 
     async def write(self, data: bytes | str) -> bool:
         """Waits until the process has taken it all. Returns False if it has ended or closed its input first."""
-        return await self._write(data, close=False)
+        return await self._write(as_bytes(data, "data"), close=False)
 
     async def close_stdin(self) -> None:
         """On a terminal, this types Ctrl-D."""
@@ -73,13 +73,12 @@ class AsyncProcess:
         self.last_seen = from_json(ProcessInfo, await self._client.call("GET", self._path, query={"wait": wait}))
         return self.last_seen
 
-    async def _write(self, data: bytes | str, close: bool) -> bool:
-        data = data.encode() if isinstance(data, str) else data
+    async def _write(self, data: bytes, close: bool) -> bool:
         query = {"writer": new_id(), "offset": 0, "close": False}
         offset = 0
         while True:
             query |= {"offset": offset, "close": close and offset + CHUNK >= len(data)}
-            piece = bytes(data[offset : offset + CHUNK])
+            piece = data[offset : offset + CHUNK]
             position = await self._client.call(
                 "POST", f"{self._path}/stdin", piece, query=query, patience=self._patience
             )

@@ -5,9 +5,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
-from ..models.errors import HutchError
+from ..models.errors import HutchError, InvalidError
 from ..models.records import Event, ProcessInfo, SandboxInfo, from_json
-from .client import Client, async_client, new_id, segment
+from ..models.units import parse_size
+from .client import Client, as_bytes, async_client, new_id, segment
 from .endpoint import Endpoint
 from .files import AsyncFiles, Path
 from .lease import LEASE_SECONDS, keep_renewing
@@ -113,10 +114,13 @@ class AsyncSandbox:
         user: str | None = None,
         stdin: bytes | str = b"",
         timeout: Duration | None = None,
-        max_output: int = MAX_OUTPUT,
+        max_output: int | str = MAX_OUTPUT,
     ) -> Result:
         """Runs a command to its end; a string runs in a shell. A non-zero exit or a timeout is a result, not an
         error. The result keeps the first `max_output` bytes of each stream."""
+        if command is None:
+            raise InvalidError("command: must be a list or a string")
+        stdin, max_output = as_bytes(stdin or b"", "stdin"), parse_size(max_output)
         process = AsyncProcess(self._client, self._path, new_id())
         start = _start_request(process.id, command, cwd, env, user, timeout)
         try:

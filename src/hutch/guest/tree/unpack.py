@@ -90,15 +90,17 @@ class Unpacker:
         path = self._destination
         if path.endswith("/") or (self._trusted and kind == FILE and os.path.isdir(path)):
             path = self._destination = os.path.join(path, os.fsdecode(_checked(os.fsencode(self._name))))
+        if self._trusted and kind == FILE:
+            path = os.path.realpath(path)
         if self._within is None:
-            if not self._trusted and os.path.islink(path) and os.path.isdir(path):
-                raise OSError(errno.ELOOP, "The destination is a link; to follow it, end it with / or /.")
+            if not self._trusted and os.path.islink(path):
+                raise OSError(errno.ELOOP, "The destination is a link; name its target, or end it with / or /.")
             start, name = os.path.split(path)
             above = []
         else:
             start, (*above, name) = self._within, os.path.normpath(path).split("/")
-        if kind == FILE and os.path.isdir(whole := os.path.join(start, *above, name)) and not os.path.islink(whole):
-            raise OSError(errno.EISDIR, "Is a directory; to put a file into it, end it with /")
+        if kind == FILE:
+            _refuse_to_replace_unless_plain(os.path.join(start, *above, name))
         make_directories(start or ".")
         fd = os.open(start or ".", _DIRECTORY)
         try:
@@ -137,7 +139,10 @@ class Unpacker:
                 yield from self._directory(directory, name, mode, modified)
             elif kind in (SYMLINK, HARDLINK) and size <= MAX_TARGET:
                 target = yield from self._take(size)
-                (self._symlink if kind == SYMLINK else self._hardlink)(directory, name, target)
+                if kind == SYMLINK:
+                    self._symlink(directory, name, target, modified)
+                else:
+                    self._hardlink(directory, name, target)
             elif kind == SKIPPED:
                 self.tally.skipped += 1
             else:
@@ -177,10 +182,11 @@ class Unpacker:
         os.fchmod(fd, mode & self._mode_mask)
         os.utime(fd, ns=(modified, modified))
 
-    def _symlink(self, directory: int, name: bytes, target: bytes) -> None:
+    def _symlink(self, directory: int, name: bytes, target: bytes, modified: int) -> None:
         if b"\0" in target:
             raise TreeError("The stream has a malformed link.")
         _put(directory, name, partial(os.symlink, target, dir_fd=directory))
+        os.utime(name, ns=(modified, modified), dir_fd=directory, follow_symlinks=False)
 
     def _hardlink(self, directory: int, name: bytes, target: bytes) -> None:
         *above, original = target.split(b"/")
@@ -196,6 +202,15 @@ def _checked(name: bytes) -> bytes:
     if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
         raise TreeError(f"{os.fsdecode(name)[:100]!r} is not a file name.")
     return name
+
+
+def _refuse_to_replace_unless_plain(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        mode = os.lstat(path).st_mode
+        if stat.S_ISDIR(mode):
+            raise OSError(errno.EISDIR, "Is a directory; to put a file into it, end it with /")
+        if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):  # Such as /dev/null.
+            raise OSError(errno.EINVAL, "Not a regular file")
 
 
 def _descend(start: int, parts: list[bytes], create: bool = False, follow: bool = False) -> int:
