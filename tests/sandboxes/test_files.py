@@ -14,7 +14,10 @@ def listing(command_output):
     return sorted(command_output.splitlines())
 
 
-DESCRIBE = r"find . -mindepth 1 \( -type f -printf '%p f %m %n %Ts %s\n' -o -type l -printf '%p %Ts %l\n' -o -printf '%p %m\n' \) | cat -v"
+DESCRIBE = r"""
+    find . -mindepth 1 -type f -printf '%p %m %n %Ts %s\n' -o -type l -printf '%p %Ts %l\n' -o -printf '%p %m\n' |
+    cat -v
+"""
 
 
 def test_what_is_written_is_read_back(sandbox):

@@ -53,7 +53,7 @@ class Lifecycle:
         """A sandbox that is ready for a command, and whether it is new. A retry with the same `key` makes no other."""
         self._workshop.image(request.image)
         self._workshop.check_runtime(request.runtime)
-        fingerprint = content_key(repr(request))
+        fingerprint = content_key(repr(vars(request)))
         while existing := self._directory.keyed(project, key) or self._directory.named(project, request.name):
             async with existing.changing:
                 if not self._directory.holds(existing):

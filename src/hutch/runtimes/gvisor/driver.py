@@ -91,7 +91,7 @@ class Gvisor:
 
     def _run(self, launch: Launch, console: int) -> None:
         # gVisor's threads wake each other at every system call. Without preemption on wake-up, which this
-        # policy turns off and the sandbox inherits, starting a program takes a third less time.
+        # policy turns off and the sandbox inherits, starting a program takes a fifth to a third less time.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         namespaces.enter_network(launch.network_namespace)
         namespaces.unshare(namespaces.MOUNT)
