@@ -11,7 +11,7 @@ from ..models.errors import HutchError
 from ..runtimes.interface import Instance
 from .channel import Channel
 
-_SOONEST, _LATEST = 0.25, 16.0
+_SOONEST, _LATEST = 0.1, 16.0
 
 
 class Doze:
@@ -22,11 +22,13 @@ class Doze:
         self._timer: asyncio.TimerHandle | None = None
         self._check: asyncio.Task[None] | None = None
         self._closed = False
+        self.quiet = asyncio.Event()
 
     def __enter__(self) -> None:
         """Entered for the length of each call."""
         self._calls += 1
         self._started += 1
+        self.quiet.clear()
         if self._timer:
             self._timer.cancel()
         if self._dozing:
@@ -37,6 +39,8 @@ class Doze:
         if kind is TimeoutError:
             self._instance.wake()  # Also continues an agent that root inside has stopped.
         self._calls -= 1
+        if not self._calls:
+            self.quiet.set()
         self._check_in(_SOONEST)
 
     def now(self) -> None:

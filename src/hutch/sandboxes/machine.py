@@ -155,6 +155,10 @@ class Machine:
         if self._doze:
             self._doze.now()
 
+    async def between_calls(self) -> None:
+        if self._doze:
+            await self._doze.quiet.wait()
+
     def mark_used(self) -> None:
         (self.directory / _UNUSED).unlink(missing_ok=True)
 

@@ -1,6 +1,7 @@
 """Where machines come from: a pool of ones that are already running and checked, or else a cold start."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 import time
@@ -28,6 +29,7 @@ _BOOT_QUEUE_SECONDS = 60
 # A refill waits for this long a lull in creates, so that it does not slow their first commands.
 _LULL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30
+_FIRST_CALL_SECONDS, _TURN_SECONDS = 0.015, 0.04
 
 
 @dataclass
@@ -46,6 +48,7 @@ class Pools:
         self._pools: defaultdict[tuple[str, str], _Pool] = defaultdict(_Pool)
         self._cores = len(os.sched_getaffinity(0))
         self._boots = asyncio.Semaphore(2 * self._cores)
+        self._turns = asyncio.Semaphore(2 * self._cores)
         self._wanted = asyncio.Event()
         self._last_demand = 0.0
 
@@ -106,12 +109,15 @@ class Pools:
         That is also the check on a pool member: if it fails with a ClaimFailed, a cold start takes its place.
         """
         pool = self._pools[info.project, info.image]
+        await self._turns.acquire()
         self._last_demand = time.monotonic()
         self._wanted.set()
-        if pool.ready:
+        machine = _take(pool) if pool.ready else None
+        self._background.start(self._end_turn(machine))
+        if machine:
             info.warm = True
             try:
-                machine = await _bind_or_destroy(_take(pool), bind, _CHECK_SECONDS)
+                await _bind_or_destroy(machine, bind, _CHECK_SECONDS)
                 pool.hits += 1
                 return machine
             except ClaimFailed as error:
@@ -121,6 +127,17 @@ class Pools:
         machine = await self._boot(info.project, info.image, background=False)
         self._last_demand = time.monotonic()
         return await _bind_or_destroy(machine, bind, CALL_SECONDS)
+
+    async def _end_turn(self, machine: Machine | None) -> None:
+        """In a burst, a few members wake and run their first commands before the next few do.
+
+        All at once they would only get in each other's way: gVisor spins while it waits.
+        """
+        with contextlib.suppress(TimeoutError):
+            if machine:
+                await asyncio.sleep(_FIRST_CALL_SECONDS)
+                await asyncio.wait_for(machine.between_calls(), _TURN_SECONDS)
+        self._turns.release()
 
     async def _boot(self, project: str, image: str, background: bool) -> Machine:
         try:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from ...guest.framing import Kind, frame, json_frame
+from ...guest.framing import HEADER, Kind, json_frame
 from ...models.records import FileInfo, Transfer
 from ...models.requests import ClientId, FileChange, OpenWatch, User
 from ...sandboxes import files
@@ -100,5 +100,6 @@ async def close_watch(request: Request, sandbox: str, watch: ClientId) -> Respon
 async def _in_frames(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
     async with aclosing(pieces):
         async for piece in pieces:
-            yield frame(Kind.DATA, piece)
+            yield HEADER.pack(Kind.DATA, len(piece))  # Apart, which saves a copy at each end.
+            yield piece
     yield json_frame(Kind.RESULT, None)
