@@ -21,8 +21,8 @@ def entry(kind, name=b"", content=b""):
     return ENTRY.pack(kind, 0o777, 0, len(content), len(name)) + name + content
 
 
-def unpack(stream, destination, step=1 << 20):
-    with contextlib.closing(Unpacker(str(destination), "name")) as unpacker:
+def unpack(stream, destination, step=1 << 20, **options):
+    with contextlib.closing(Unpacker(str(destination), "name", **options)) as unpacker:
         for start in range(0, len(stream), step):
             unpacker.feed(stream[start : start + step])
         unpacker.finish()
@@ -76,9 +76,10 @@ def test_a_stream_that_ends_early_leaves_no_part_of_a_file(tmp_path):
 
 def test_a_retry_finishes_the_directories_that_the_first_attempt_made(tmp_path):
     stream = ENTRY.pack(DIRECTORY, 0o551, 0, 0, 0) + entry(FILE, b"file", bytes(100)) + entry(LEAVE)
+    unfinished = set()
     with pytest.raises(TreeError):
-        unpack(stream[:-50], tmp_path / "tree")
-    unpack(stream, tmp_path / "tree")
+        unpack(stream[:-50], tmp_path / "tree", unfinished=unfinished)
+    unpack(stream, tmp_path / "tree", unfinished=unfinished)
     assert (tmp_path / "tree").stat().st_mode & 0o777 == 0o551
 
 

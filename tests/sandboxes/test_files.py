@@ -149,6 +149,8 @@ def test_a_single_file_goes_into_a_directory_or_becomes_the_path(sandbox, tmp_pa
         sandbox.files.download("renamed", tmp_path)
     sandbox.files.download("renamed", f"{tmp_path}/")
     sandbox.files.download("renamed", tmp_path / "other")
+    sandbox.files.download(".", f"{tmp_path}/all/")
+    assert sorted(os.listdir(tmp_path / "all")) == ["new", "renamed"]
     assert (tmp_path / "renamed").read_text() == (tmp_path / "other").read_text() == "1"
 
 
@@ -161,6 +163,8 @@ def test_a_download_stays_in_its_destination_whatever_links_the_guest_made(sandb
     sandbox.run("rm out/*; mkdir out/dir; echo evil | tee out/file out/dir/victim; chmod 6777 out/file out")
     with pytest.raises(FileError, match="is a link"):
         sandbox.files.download("out/dir", destination / "dir")
+    with pytest.raises(FileError, match="is a link"):
+        sandbox.files.download("out/file", "file", within=destination)
     with pytest.raises(FileError):
         sandbox.files.download("out/dir/victim", "dir/victim", within=destination)
     sandbox.files.download("out", destination)

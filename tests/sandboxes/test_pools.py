@@ -82,6 +82,18 @@ def test_members_of_an_older_edition_are_not_adopted(own_daemon):
     assert id not in daemon.manifests()
 
 
+@pytest.mark.slow
+def test_a_daemon_that_is_stopped_in_a_burst_stops_and_the_creates_carry_on(own_daemon):
+    daemon = own_daemon()
+    Pools().set("base", 12, wait=True)
+    with ThreadPoolExecutor(30) as threads:
+        creates = [threads.submit(Sandbox.create) for _ in range(30)]
+        eventually(Sandbox.list)
+        daemon.kill(signal.SIGTERM)
+        daemon.start()
+        assert {create.result().id for create in creates} == {sandbox.id for sandbox in Sandbox.list()}
+
+
 def test_a_pool_needs_an_image(daemon):
     with pytest.raises(NotFoundError, match="no image 'absent'"):
         Pools().set("absent", 1)

@@ -11,12 +11,14 @@ from .framing import CHUNK
 from .replacement import Replacement, make_directories
 from .tree import Tally
 from .tree.pack import pack
-from .tree.unpack import Unpacker
+from .tree.unpack import Unfinished, Unpacker
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 # Keeps a page within one frame even if every byte of every name needs a JSON escape.
 _PAGE_CHARACTERS = 400_000
 _ENTRY_CHARACTERS = 30
+# Shared, since the agent cannot tell a retry from a new upload. One that is cut short adds at most its depth.
+_unfinished: Unfinished = set()
 
 
 def describe(path: str, follow: bool = False) -> dict[str, object]:
@@ -95,7 +97,8 @@ def write(path: str, content: Iterable[memoryview], mode: int | None, user: str 
 
 
 def unpack(path: str, name: str, stream: Iterable[bytes | memoryview], user: str | None) -> dict[str, int]:
-    with acting_as(user), contextlib.closing(Unpacker(path, name, trusted=True)) as unpacker:
+    unpacker = Unpacker(path, name, trusted=True, unfinished=_unfinished)
+    with acting_as(user), contextlib.closing(unpacker):
         for data in stream:
             unpacker.feed(data)
         unpacker.finish()
@@ -119,7 +122,7 @@ def copy(path: str, destination: str) -> None:
     if os.path.commonpath([source, os.path.realpath(destination)]) == source:
         raise OSError(errno.EINVAL, "Cannot copy into itself", destination)
     os.stat(path)
-    unpack(destination, os.path.basename(source), pack(path, Tally()), None)
+    unpack(destination, os.path.basename(os.path.normpath(path)), pack(path, Tally()), None)
 
 
 def remove(path: str, recursive: bool) -> None:

@@ -40,8 +40,10 @@ class Processes:
             return list(self._known.values())
 
     def get(self, id: str, prefix: bool = False) -> Process:
-        if process := self._known.get(id):
-            return process
+        with self._lock:
+            self._settled.wait_for(lambda: id not in self._starting)
+            if process := self._known.get(id):
+                return process
         matches = [process for process in self.all() if prefix and process.id.startswith(id)]
         if len(matches) > 1:
             raise Refusal("conflict", f"More than one process id starts with {id!r}; give more of it.")
@@ -119,7 +121,8 @@ class Processes:
             self._exited(process, outcome.exit_code)
         else:  # The request was at fault, so its id stays free.
             process.exited(0)
-            self._idle_families += [process.family] if process.family else []
+            if process.finished and process.family:  # Otherwise a timeout is still killing it.
+                self._idle_families.append(process.family)
             raise outcome
         self._known[process.id] = process
         self._tidy()  # Here it overlaps with the program's own start-up.

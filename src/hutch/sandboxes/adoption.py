@@ -62,11 +62,9 @@ class Adoption:
 
     async def _keep_for_a_day(self, machine: Machine) -> None:
         """It may hold somebody's work, and its record may come back from a backup."""
-        if not (found := machine.directory / "orphaned").exists():
-            found.touch()
         log.warning("a live machine has no record; keeping it, stopped, for a day", machine=machine.id)
         machine.doze()  # Nothing guards its memory or its disk.
-        await asyncio.sleep(found.stat().st_mtime + ORPHAN_SECONDS - time.time())
+        await asyncio.sleep(machine.orphaned_since() + ORPHAN_SECONDS - time.time())
         self.orphans.remove(machine)
         self._background.start(machine.destroy(), must_finish=True)
 

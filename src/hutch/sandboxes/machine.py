@@ -33,6 +33,7 @@ _BOOT_SECONDS = 60
 _MANIFEST = "machine.json"
 # Present until a caller could have run something. It is the host's word, since the guest's cannot be trusted.
 _UNUSED = "unused"
+_ORPHANED = "orphaned"
 
 
 class ClaimFailed(HostError):
@@ -166,6 +167,13 @@ class Machine:
         self.channel.key = self._key(info.id)
         self._limits = _limits_of(info)
         self.freeze_disk(False)
+        (self.directory / _ORPHANED).unlink(missing_ok=True)
+
+    def orphaned_since(self) -> float:
+        """When it was first found without a record."""
+        if not (marker := self.directory / _ORPHANED).exists():
+            marker.touch()
+        return marker.stat().st_mtime
 
     def freeze_disk(self, frozen: bool) -> None:
         """A frozen disk is full: the guest can read and remove files, but not take more of the host's space."""

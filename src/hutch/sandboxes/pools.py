@@ -113,7 +113,7 @@ class Pools:
         self._last_demand = time.monotonic()
         self._wanted.set()
         machine = _take(pool) if pool.ready else None
-        self._background.start(self._end_turn(machine))
+        self._background.start(self._end_turn(machine), must_finish=True)
         if machine:
             info.warm = True
             try:

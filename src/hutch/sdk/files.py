@@ -13,7 +13,7 @@ from typing import BinaryIO, Self, cast
 from ..guest.framing import CHUNK, Kind
 from ..guest.tree import Tally, TreeError
 from ..guest.tree.pack import measure, pack
-from ..guest.tree.unpack import Unpacker
+from ..guest.tree.unpack import Unfinished, Unpacker
 from ..models.errors import (
     FileMissingError,
     FileNotDirectoryError,
@@ -153,9 +153,11 @@ class AsyncFiles:
         query = {"path": os.fspath(path)}
         total = (await self._client.call("GET", f"{self._path}/size", query=query))["bytes"] if progress else 0
         name = posixpath.basename(posixpath.normpath(path))
+        base = None if within is None else os.fspath(within)
+        unfinished: Unfinished = set()
 
         async def attempt() -> Transfer:
-            unpacker = Unpacker(os.fspath(local), name, within=None if within is None else os.fspath(within))
+            unpacker = Unpacker(os.fspath(local), name, within=base, unfinished=unfinished)
             with closing(unpacker), _local_errors(GuestError):
                 async with aclosing(self._client.frames("GET", f"{self._path}/tree", query=query)) as frames:
                     async for kind, payload in frames:

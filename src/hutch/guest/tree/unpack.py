@@ -16,8 +16,7 @@ from . import DIRECTORY, ENTRY, FILE, HARDLINK, LEAVE, MAX_TARGET, SKIPPED, SYML
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _Parser = Generator[None, None, None]
-# Directories that a transfer has made and not yet given their modes. If it is cut short, its retry does that.
-_unfinished: set[tuple[int, int, bytes]] = set()
+Unfinished = set[tuple[int, int, bytes]]
 
 
 class Unpacker:
@@ -30,9 +29,20 @@ class Unpacker:
     A `trusted` stream keeps its setuid and setgid bits, may pass through existing links to directories such as
     /bin, and if it is a single file goes into a directory at `destination`. For any other that is an error: a
     caller who relied on it for a file would one day get a tree, merged over everything in that directory.
+
+    `unfinished` holds the directories that were made and do not have their modes yet. Give a retry the same one.
     """
 
-    def __init__(self, destination: str, name: str, *, within: str | None = None, trusted: bool = False) -> None:
+    def __init__(
+        self,
+        destination: str,
+        name: str,
+        *,
+        within: str | None = None,
+        trusted: bool = False,
+        unfinished: Unfinished | None = None,
+    ) -> None:
+        self._unfinished = set() if unfinished is None else unfinished
         self.tally = Tally()
         self._destination, self._name, self._within, self._trusted = destination, name, within, trusted
         self._mode_mask = 0o7777 if trusted else 0o1777
@@ -88,19 +98,22 @@ class Unpacker:
     def _open_parent(self, kind: int) -> tuple[int, bytes]:
         """The open directory that will hold the root, and the root's name there."""
         path = self._destination
-        if path.endswith("/") or (self._trusted and kind == FILE and os.path.isdir(path)):
+        if path.endswith("/") and self._name in ("", ".", "..", "/"):  # It has no name of its own.
+            path += "."
+        elif path.endswith("/") or (self._trusted and kind == FILE and os.path.isdir(path)):
             path = self._destination = os.path.join(path, os.fsdecode(_checked(os.fsencode(self._name))))
         if self._trusted and kind == FILE:
             path = os.path.realpath(path)
         if self._within is None:
-            if not self._trusted and os.path.islink(path):
-                raise OSError(errno.ELOOP, "The destination is a link; name its target, or end it with / or /.")
             start, name = os.path.split(path)
             above = []
         else:
             start, (*above, name) = self._within, os.path.normpath(path).split("/")
+        whole = os.path.join(start, *above, name)
+        if not self._trusted and os.path.islink(whole):
+            raise OSError(errno.ELOOP, "The destination is a link; name its target instead")
         if kind == FILE:
-            _refuse_to_replace_unless_plain(os.path.join(start, *above, name))
+            _refuse_to_replace_unless_plain(whole)
         make_directories(start or ".")
         fd = os.open(start or ".", _DIRECTORY)
         try:
@@ -116,12 +129,12 @@ class Unpacker:
             status = os.fstat(fd)
             identity = status.st_dev, status.st_ino, name
             if created:
-                _unfinished.add(identity)
+                self._unfinished.add(identity)
                 os.fchmod(fd, mode & self._mode_mask | stat.S_IRWXU)
             yield from self._children(fd)
-            if identity in _unfinished:  # A directory that was already there keeps its own mode.
+            if identity in self._unfinished:  # A directory that was already there keeps its own mode.
                 self._stamp(fd, mode, modified)
-                _unfinished.discard(identity)
+                self._unfinished.discard(identity)
         finally:
             os.close(fd)
 
@@ -209,7 +222,7 @@ def _refuse_to_replace_unless_plain(path: str) -> None:
         mode = os.lstat(path).st_mode
         if stat.S_ISDIR(mode):
             raise OSError(errno.EISDIR, "Is a directory; to put a file into it, end it with /")
-        if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):  # Such as /dev/null.
+        if not stat.S_ISREG(mode):  # Such as /dev/null.
             raise OSError(errno.EINVAL, "Not a regular file")
 
 
