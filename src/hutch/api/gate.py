@@ -1,6 +1,7 @@
 """What every request passes first: who it is from, how often, and how large."""
 
 import asyncio
+import contextlib
 import time
 from dataclasses import dataclass
 
@@ -47,7 +48,9 @@ class Gate:
             await problem(error)(scope, receive, send)
         else:
             scope["node"], scope["project"] = self._node, project
-            await self._app(scope, receive, send)
+            # Only a daemon that is stopping cancels a request. Its client tries again, so that is no error to log.
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._app(scope, receive, send)
 
     def _identify(self, scope: Scope, authorization: bytes) -> str | None:
         # Only a Unix socket has no port, and only root can open ours.
