@@ -1,6 +1,6 @@
 """HTTP for the blocking client. Its coroutines block instead of suspending.
 
-It uses http.client, which starts in a quarter of the time that httpx does and costs a fifth as much a request.
+It uses http.client, which adds little to the start of the CLI or to a request.
 """
 
 import contextlib
