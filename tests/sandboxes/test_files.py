@@ -94,6 +94,7 @@ def test_errors_are_pythons_own(sandbox):
         (lambda: files.read("absent"), FileNotFoundError, errno.ENOENT),
         (lambda: files.download("absent", "/nonexistent/x"), FileNotFoundError, errno.ENOENT),
         (lambda: files.upload("/nonexistent", "x"), FileNotFoundError, errno.ENOENT),
+        (lambda: files.copy("absent", "new/copy"), FileNotFoundError, errno.ENOENT),
         (lambda: files.read("full"), IsADirectoryError, errno.EISDIR),
         (lambda: files.write("full", "x"), IsADirectoryError, errno.EISDIR),
         (lambda: files.write("file/below", "x"), NotADirectoryError, errno.ENOTDIR),

@@ -121,7 +121,6 @@ def copy(path: str, destination: str) -> None:
     source = os.path.realpath(path)
     if os.path.commonpath([source, os.path.realpath(destination)]) == source:
         raise OSError(errno.EINVAL, "Cannot copy into itself", destination)
-    os.stat(path)
     unpack(destination, os.path.basename(os.path.normpath(path)), pack(path, Tally()), None)
 
 

@@ -1,4 +1,4 @@
-"""Stops the clock of a machine that has nothing to do, so that it uses no CPU at all.
+"""Stops a machine that has nothing to do, so that it uses no CPU at all.
 
 Builds of gVisor before mid-2026 poll, at about 3% of a core for each idle sandbox. A machine dozes only when
 no call is under way and its agent is its only process, so nothing in it can tell, and the next call wakes it.
@@ -29,8 +29,7 @@ class Doze:
         self._calls += 1
         self._started += 1
         self.quiet.clear()
-        if self._timer:
-            self._timer.cancel()
+        self._cancel_timer()
         if self._dozing:
             self._instance.wake()
             self._dozing = False
@@ -44,25 +43,27 @@ class Doze:
         self._check_in(_SOONEST)
 
     def now(self) -> None:
-        """For a machine that is known to have nothing to do."""
+        """Without asking the agent: for a machine that is known to be idle, or that must not run."""
         if not self._calls and not self._closed:
-            if self._timer:
-                self._timer.cancel()
+            self._cancel_timer()
             self._instance.doze()
             self._dozing = True
 
     def close(self) -> None:
         self._closed = True
-        for pending in (self._timer, self._check):
-            if pending:
-                pending.cancel()
+        self._cancel_timer()
+        if self._check:
+            self._check.cancel()
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def _check_in(self, seconds: float) -> None:
         def start() -> None:
             self._check = asyncio.create_task(self._doze_if_idle(seconds))
 
-        if self._timer:
-            self._timer.cancel()
+        self._cancel_timer()
         if not self._calls and not self._closed:
             self._timer = asyncio.get_running_loop().call_later(seconds, start)
 
