@@ -2,36 +2,56 @@
 
 from .models.errors import (
     AuthError,
+    BuildError,
     ConflictError,
+    DamagedError,
     FileError,
     HostFullError,
     HutchError,
     InvalidError,
     NotFoundError,
     NotRunningError,
+    PausedError,
+    QuotaError,
     RateLimitedError,
+    RewoundError,
     TooLargeError,
     UnavailableError,
     UnreachableError,
     WaitTimeoutError,
 )
-from .models.records import Event, FileEvent, FileInfo, PoolInfo, ProcessInfo, SandboxInfo, Transfer
-from .sdk.blocking import Files, Pools, Process, Sandbox, Watch
+from .models.records import (
+    Event,
+    FileEvent,
+    FileInfo,
+    ImageInfo,
+    PoolInfo,
+    ProcessInfo,
+    SandboxInfo,
+    SnapshotInfo,
+    Transfer,
+)
+from .sdk.blocking import Files, Images, Pools, Process, Sandbox, Snapshot, Watch
 from .sdk.files import AsyncFiles, AsyncWatch
+from .sdk.images import AsyncImages
 from .sdk.output import Chunk, Result
 from .sdk.pools import AsyncPools
 from .sdk.process import AsyncProcess
-from .sdk.sandbox import AsyncSandbox
+from .sdk.sandbox import AsyncSandbox, AsyncSnapshot
 
 __all__ = [
     "AsyncFiles",
+    "AsyncImages",
     "AsyncPools",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncSnapshot",
     "AsyncWatch",
     "AuthError",
+    "BuildError",
     "Chunk",
     "ConflictError",
+    "DamagedError",
     "Event",
     "FileError",
     "FileEvent",
@@ -39,17 +59,24 @@ __all__ = [
     "Files",
     "HostFullError",
     "HutchError",
+    "ImageInfo",
+    "Images",
     "InvalidError",
     "NotFoundError",
     "NotRunningError",
+    "PausedError",
     "PoolInfo",
     "Pools",
     "Process",
     "ProcessInfo",
+    "QuotaError",
     "RateLimitedError",
     "Result",
+    "RewoundError",
     "Sandbox",
     "SandboxInfo",
+    "Snapshot",
+    "SnapshotInfo",
     "TooLargeError",
     "Transfer",
     "UnavailableError",

@@ -19,6 +19,8 @@ class Home:
         self.machines = path / "machines"
         self.network = path / "network"
         self.node = path / "node"
+        self.parts = path / "parts"
+        self.snapshots = path / "snapshots"
         self.socket = path / "hutch.sock"
         self.token = path / "token"
         if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH:

@@ -9,7 +9,7 @@ from ..models.requests import explain
 from ..operations.status import VERSION
 from ..telemetry.logs import log
 from .replies import Json, problem
-from .routes import files, node, pools, processes, sandboxes
+from .routes import files, images, node, pools, processes, sandboxes, snapshots
 
 _PROBLEM = {
     "description": "An RFC 9457 problem. Its `code` names the kind.",
@@ -34,7 +34,7 @@ def make_app() -> FastAPI:
         },
     )
     # Routes are tried in order, so the busiest come first.
-    for module in (processes, sandboxes, files, pools):
+    for module in (processes, sandboxes, files, snapshots, pools, images):
         app.include_router(module.router, prefix="/api/v1")
     app.include_router(node.router)
     return app

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from typing import Annotated
 from urllib.parse import parse_qs
 
-from fastapi import Query, Request
+from fastapi import Header, Query, Request
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect
 
-from ..models.errors import InvalidError
+from ..models.errors import InvalidError, RewoundError
+from ..models.records import GENERATION
 from ..models.requests import MAX_OFFSET, GuestPath, explain
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.service import Sandboxes
 
 Offset = Annotated[int, Query(ge=0, le=MAX_OFFSET)]
+PageSize = Annotated[int, Query(ge=1, le=1000)]
+Cursor = Annotated[int | None, Query(ge=0, le=MAX_OFFSET)]
+IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255)]
+TagFilter = Annotated[list[str], Query(max_length=64, default_factory=list, description="KEY=VALUE; all must match")]
 _GUEST_PATH: TypeAdapter[str] = TypeAdapter(GuestPath)
 
 
@@ -42,6 +47,16 @@ async def find(request: Request, sandbox: str) -> Sandbox:
     return await service(request).directory.find(project(request), sandbox)
 
 
+async def reach(request: Request, reference: str) -> Sandbox:
+    """A sandbox that takes calls, in the generation that the request names. One that paused by itself wakes."""
+    sandbox = await find(request, reference)
+    await sandbox.channel.reach()
+    request.scope["generation"] = generation = str(sandbox.info.generation)
+    if (named := request.headers.get(GENERATION, generation)) != generation:
+        raise RewoundError(f"Sandbox {sandbox.label} has been restored since generation {named:.20} of this request.")
+    return sandbox
+
+
 def file_name(request: Request, parameter: str = "path") -> str:
     """Read from the raw query, because Starlette replaces the bytes of a name that are not UTF-8."""
     query = parse_qs(request.scope["query_string"].decode(errors="surrogateescape"), errors="surrogateescape")
@@ -49,6 +64,13 @@ def file_name(request: Request, parameter: str = "path") -> str:
         return _GUEST_PATH.validate_python(query.get(parameter, [""])[-1])
     except ValidationError as error:
         raise InvalidError(f"{parameter}: {explain(error.errors())}") from None
+
+
+def tags_of(wanted: list[str]) -> dict[str, str]:
+    tags = {key: value for key, equals, value in (each.partition("=") for each in wanted) if equals}
+    if len(tags) != len(set(wanted)):
+        raise InvalidError("tag: must be KEY=VALUE, with each key once")
+    return tags
 
 
 async def body(request: Request) -> AsyncIterator[bytes]:

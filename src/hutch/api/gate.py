@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import re
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..models.errors import AuthError, HutchError, InvalidError, RateLimitedError, TooLargeError
+from ..models.records import GENERATION
 from ..models.requests import MAX_BODY
 from ..models.units import format_size
 from ..sandboxes.service import DEFAULT_PROJECT
@@ -16,7 +19,7 @@ from .context import Node
 from .replies import problem
 
 _PUBLIC = {"/healthz"}
-_UPLOADS = ("/files/content", "/files/tree")
+_UPLOADS = re.compile(r"PUT /api/v1/sandboxes/[^/]+/files/(content|tree)|POST /api/v1/uploads")
 _REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
 _STALL_SECONDS = 300
 _BURST_SECONDS = 2
@@ -40,7 +43,7 @@ class Gate:
             self._spend(project)
             if project is None and scope["path"] not in _PUBLIC:
                 raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
-            if scope["method"] == "PUT" and scope["path"].endswith(_UPLOADS):
+            if _UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"):
                 receive = _with_deadline(receive)
             elif b"content-length" in headers or b"transfer-encoding" in headers:
                 receive = await _whole_body(receive, int(headers.get(b"content-length", 0)))
@@ -50,7 +53,7 @@ class Gate:
             scope["node"], scope["project"] = self._node, project
             # Only a daemon that is stopping cancels a request. Its client tries again, so that is no error to log.
             with contextlib.suppress(asyncio.CancelledError):
-                await self._app(scope, receive, send)
+                await self._app(scope, receive, _naming_the_generation(scope, send))
 
     def _identify(self, scope: Scope, authorization: bytes) -> str | None:
         # Only a Unix socket has no port, and only root can open ours.
@@ -67,6 +70,15 @@ class Gate:
         if allowance.left < 1:
             raise RateLimitedError(f"The limit is {self._rate} requests a second.")
         allowance.left -= 1
+
+
+def _naming_the_generation(scope: Scope, send: Send) -> Send:
+    def send_with_header(message: Message) -> Awaitable[None]:
+        if "generation" in scope and message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (GENERATION.encode(), scope["generation"].encode())]
+        return send(message)
+
+    return send_with_header
 
 
 def _with_deadline(receive: Receive) -> Receive:

@@ -88,3 +88,7 @@ class Stream(Response):
 
 class Frames(Stream):
     media_type = MEDIA_TYPE
+
+
+class JsonStream(Stream):
+    media_type = Json.media_type

@@ -2,11 +2,12 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from ..models.errors import InvalidError
-from ..sdk.sandbox import Options
+from ..sdk.sandbox import ForkOptions, Options
 
 OWN_ERROR = 125
 
@@ -18,11 +19,29 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InvalidError(f"{message}. See `{self.prog} --help`.")
 
+    def dispatch(self, words: list[str], *actions: Callable[["Parser", list[str]], int | None]) -> int | None:
+        """Each action is called by its function's name, and described by its docstring."""
+        named = {action.__name__.rstrip("_"): action for action in actions}
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
+        self.epilog = "\n".join(f"  {name:<9}{action.__doc__}" for name, action in named.items())
+        self.add_argument("action", choices=named)
+        name = self.parse_args(words[:1]).action
+        return named[name](Parser(f"{self.prog} {name}", f"{named[name].__doc__}."), words[1:])
+
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
     def add_sandbox(self, optional: bool = False) -> None:
         self.add_argument("sandbox", nargs="?" if optional else None, help="its name, id or the start of its id")
+
+    def add_snapshot(self) -> None:
+        self.add_argument("snapshot", help="its name, id or the start of its id")
+
+    def add_choice_of_sandboxes(self) -> None:
+        self.add_argument("sandboxes", nargs="*", metavar="SANDBOX")
+        self.add_argument("-a", "--all", action="store_true", help="every sandbox")
+        self.add_tags("every sandbox with this tag")
+        self.add_json()
 
     def add_tags(self, help: str) -> None:
         self.add_argument("--tag", action="append", default=[], metavar="KEY=VALUE", help=help)
@@ -35,19 +54,26 @@ class Parser(argparse.ArgumentParser):
     def add_creation(self) -> None:
         add = self.add_argument
         add("--name", help="a name to use in place of the id")
-        self.add_tags("a tag to find it by")
         add("--image", help="default: base")
+        add("--snapshot", help="start from this instead of an image")
         add("--runtime", help="default: gvisor")
+        self.add_forking()
+
+    def add_forking(self) -> None:
+        add = self.add_argument
+        self.add_tags("a tag to find it by")
         add("--cpus", type=float, metavar="N", help="CPU limit, in cores")
         add("-m", "--memory", metavar="SIZE", help="memory limit, such as 512M")
         add("--disk", metavar="SIZE", help="disk limit, such as 20G")
         add("--processes", type=int, metavar="N", help="limit on processes and threads")
         add("--ttl", metavar="DURATION", help="destroy it after this long, such as 1h30m")
+        add("--on-expiry", choices=["destroy", "pause"], help="what the end of --ttl does; default: destroy")
+        add("--idle-pause", metavar="DURATION", help="pause it when idle this long, until its next request")
 
     def add_process(self) -> None:
         self.add_environment()
-        self.add_argument("-w", "--workdir", metavar="DIR", help="default: /workspace")
-        self.add_argument("-u", "--user", metavar="USER[:GROUP]", help="default: root")
+        self.add_argument("-w", "--workdir", metavar="DIR", help="default: the image's, or /workspace")
+        self.add_argument("-u", "--user", metavar="USER[:GROUP]", help="default: the image's, or root")
 
     def add_command(self) -> None:
         self.add_process()
@@ -63,14 +89,19 @@ def without_separator(words: list[str]) -> list[str]:
 
 
 def creation_options(options: argparse.Namespace) -> Options:
-    return Options(
-        image=options.image,
-        runtime=options.runtime,
+    origin = {"image": options.image, "snapshot": options.snapshot, "runtime": options.runtime}
+    return cast(Options, origin | fork_options(options))
+
+
+def fork_options(options: argparse.Namespace) -> ForkOptions:
+    return ForkOptions(
         cpus=options.cpus,
         memory=options.memory,
         disk=options.disk,
         processes=options.processes,
         ttl=options.ttl,
+        on_expiry=options.on_expiry,
+        idle_pause=options.idle_pause,
         tags=tags_of(options),
     )
 
@@ -87,13 +118,18 @@ def tags_of(options: argparse.Namespace) -> dict[str, str]:
 
 
 def environment_of(options: argparse.Namespace) -> dict[str, str]:
-    """A name without a value takes this process's own, if it has one."""
     given: dict[str, str | None] = {}
     for file in options.env_file:
         from .env_file import read_env_file  # Not at the top: most commands have no use for it.
 
         given |= read_env_file(Path(file))
-    for assignment in options.env:
+    return assignments(options.env, given)
+
+
+def assignments(words: list[str], earlier: dict[str, str | None] | None = None) -> dict[str, str]:
+    """A name without a value takes this process's own, if it has one."""
+    given = dict(earlier or {})
+    for assignment in words:
         name, equals, text = assignment.partition("=")
         given[name] = text if equals else None
     values = {name: os.environ.get(name) if value is None else value for name, value in given.items()}

@@ -5,14 +5,14 @@ import time
 
 from ..home import Home
 from ..models.errors import HostError
-from ..models.records import Status, from_json
+from ..models.records import Collected, Status, from_json
 from ..models.units import format_size
 from ..sdk.client import blocking_client
 from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
 from .arguments import Parser
 from .local_daemon import become, ensure_daemon, local_home
-from .report import print_fields, print_json, warn
+from .report import print_json, print_record, print_table, warn
 
 _STOP_SECONDS = 120
 
@@ -37,25 +37,38 @@ def status(parser: Parser, words: list[str]) -> None:
     options = parser.parse_args(words)
     ensure_daemon()
     found = from_json(Status, drive(blocking_client(Endpoint.find()).call("GET", "/status")))
+    print_json(found) if options.json else print_record(found)
+
+
+def gc(parser: Parser, words: list[str]) -> None:
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
+    parser.add_argument("-a", "--all", action="store_true", help="every cached build step too, however recent")
+    parser.add_json()
+    options = parser.parse_args(words)
+    ensure_daemon()
+    request = {"dry_run": options.dry_run, "all": options.all}
+    reply = drive(blocking_client(Endpoint.find()).call("POST", "/gc", request))
+    found = [from_json(Collected, each) for each in reply["collected"]]
     if options.json:
-        print_json(found)
-    else:
-        print_fields({name: format_size(v) if name.endswith("_available") else v for name, v in vars(found).items()})
+        return print_json(found)
+    print_table((each.kind, each.name, format_size(each.size)) for each in found)
+    return print(f"{'Would free' if options.dry_run else 'Freed'} {format_size(sum(each.size for each in found))}.")
 
 
 def shutdown(parser: Parser, words: list[str]) -> None:
-    parser.parse_args(words)
+    parser.add_argument("--keep-running", action="store_true", help="leave sandboxes running instead of pausing them")
+    options = parser.parse_args(words)
     if (home := local_home()) and not home.is_served():
-        if not home.socket.exists():
+        if not home.socket.exists() and not any(home.machines.glob("*")):
             return warn("No daemon is running.")
-        ensure_daemon()  # It crashed or was sent SIGTERM, and its pools are still there to be emptied.
+        ensure_daemon()  # It crashed or left machines running, which only a daemon can pause or clear away.
     client = blocking_client(Endpoint.find())
     running = drive(client.call("GET", "/status"))["running"]
-    drive(client.call("POST", "/shutdown"))
+    drive(client.call("POST", "/shutdown", {"keep_running": options.keep_running}))
     if home:
         _wait_for_exit(home)
     if running:
-        warn(f"Sandboxes still running: {running}. `hutch rm --all` destroys them.")
+        warn(f"Sandboxes {'still running' if options.keep_running else 'paused'}: {running}.")
     return None
 
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from ..models.records import to_json
-from ..models.units import format_duration
+from ..models.units import format_duration, format_size
 
+_SIZES = {"memory", "disk", "size", "memory_available", "disk_available", "snapshots_size", "snapshots_quota"}
+_DURATIONS = {"ttl", "lease", "idle_pause"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -30,7 +32,17 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_fields(fields: Mapping[str, object]) -> None:
+def print_record(record: object, leaving_out: str = "") -> None:
+    def readable(name: str, value: object) -> object:
+        if isinstance(value, datetime):
+            return f"{value.astimezone():%F %T} ({relative(value)})"
+        if isinstance(value, int) and name in _SIZES:
+            return format_size(value)
+        if isinstance(value, float) and name in _DURATIONS:
+            return format_duration(value)
+        return tag_list(value) if isinstance(value, dict) else value
+
+    fields = {name: readable(name, value) for name, value in vars(record).items() if name != leaving_out}
     print_table([name.replace("_", " "), value] for name, value in fields.items() if value not in (None, ""))
 
 

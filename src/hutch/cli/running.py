@@ -13,8 +13,6 @@ from .local_daemon import ensure_daemon
 from .relay import relay
 from .report import warn
 
-_WORKSPACE = "/workspace"
-
 
 def run(parser: Parser, words: list[str]) -> int:
     parser.usage = "hutch run [OPTIONS] [--] COMMAND [ARGUMENT...]"
@@ -26,19 +24,22 @@ def run(parser: Parser, words: list[str]) -> int:
     options = parser.parse_args(words)
     if not (command := without_separator(options.command)):
         parser.error("give a command to run")
-    workdir = posixpath.join(_WORKSPACE, options.workdir or "")
-    outputs = [_output(workdir, out) for out in options.out]
+    if bad := [out for out in options.out if not out.partition(":")[0]]:
+        raise InvalidError(f"--out takes PATH or PATH:LOCAL, not {bad[0]!r}.")
     for source in options.copy:
         os.stat(source)
     env = environment_of(options)
     with _temporary_sandbox(options) as sandbox:
-        if options.user:
-            sandbox.files.chown(_WORKSPACE, options.user)
+        home, user = sandbox.last_seen.workdir, options.user or sandbox.last_seen.user
+        workdir = posixpath.join(home, options.workdir or "")
+        outputs = [_output(workdir, out) for out in options.out]
+        if user != "root" and home != "/" and (options.user or options.copy):
+            sandbox.files.chown(home, user)
         for source in options.copy:
-            upload(sandbox, source, _WORKSPACE, options.user)
+            upload(sandbox, source, home, None if user == "root" else user)
         if options.workdir and not sandbox.files.exists(workdir):
             sandbox.files.mkdir(workdir)
-            sandbox.files.chown(workdir, options.user or "root")
+            sandbox.files.chown(workdir, user)
         code = _start_and_follow(sandbox, command, options, env, detachable=False)
         for path, local, within in outputs:
             try:
@@ -87,8 +88,6 @@ def _temporary_sandbox(options: argparse.Namespace) -> Sandbox:
 def _output(workdir: str, out: str) -> tuple[str, str, str | None]:
     """The path in the sandbox, the local one, and the directory that the local one may not leave."""
     path, _, local = out.partition(":")
-    if not path:
-        raise InvalidError(f"--out takes PATH or PATH:LOCAL, not {out!r}.")
     local = local and local_landing(path, local)
     path = posixpath.normpath(posixpath.join(workdir, path))
     if local and (os.path.isabs(local) or ".." in local.split(os.sep)):

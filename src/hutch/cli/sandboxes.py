@@ -1,23 +1,24 @@
 """Commands that create, show and destroy sandboxes."""
 
+import argparse
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ..models.errors import HutchError
-from ..models.records import Event, from_json
-from ..models.units import format_size
+from ..models.records import Event, State, from_json
 from ..sdk.blocking import Sandbox
 from ..sdk.client import blocking_client
 from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
 from .arguments import OWN_ERROR, Parser, creation_options, environment_of, tags_of
 from .local_daemon import ensure_daemon
-from .report import print_fields, print_json, print_table, printable, relative, tag_list, warn
+from .report import print_json, print_record, print_table, printable, relative, tag_list, warn
 
 
 def create(parser: Parser, words: list[str]) -> None:
     parser.add_creation()
     parser.add_environment()
-    parser.add_argument("--reuse", action="store_true", help="if a sandbox with that --name is running, print its id")
+    parser.add_argument("--reuse", action="store_true", help="if a sandbox with that --name is alive, print its id")
     parser.add_json()
     options = parser.parse_args(words)
     if options.reuse and not options.name:
@@ -65,13 +66,7 @@ def inspect(parser: Parser, words: list[str]) -> None:
     info = Sandbox.get(options.sandbox).last_seen
     if options.json:
         return print_json(info)
-    times = {
-        name: f"{at.astimezone():%F %T} ({relative(at)})"
-        for name, at in vars(info).items()
-        if at and name.endswith("_at")
-    }
-    sizes = {"memory": format_size(info.memory), "disk": format_size(info.disk)}
-    print_fields(vars(info) | times | sizes | {"tags": tag_list(info.tags), "console": None})
+    print_record(info, leaving_out="console")
     if info.console:
         print(f"\nconsole:\n{printable(info.console).rstrip()}")
     return None
@@ -104,25 +99,30 @@ def extend(parser: Parser, words: list[str]) -> None:
 
 
 def rm(parser: Parser, words: list[str]) -> int:
-    parser.add_argument("sandboxes", nargs="*", metavar="SANDBOX")
-    parser.add_argument("-a", "--all", action="store_true", help="every sandbox")
-    parser.add_tags("every sandbox with this tag")
-    parser.add_json()
-    options = parser.parse_intermixed_args(words)
+    parser.add_choice_of_sandboxes()
+    return for_each_chosen(parser, parser.parse_intermixed_args(words), Sandbox.destroy)
+
+
+def for_each_chosen(
+    parser: Parser, options: argparse.Namespace, act: Callable[[Sandbox], object], only: State | None = None
+) -> int:
+    """Prints the ids of those that it succeeded for. --all and --tag choose `only` those in one state."""
     if [bool(options.sandboxes), options.all, bool(options.tag)].count(True) != 1:
         parser.error("give sandboxes, or --all, or --tag")
     ensure_daemon()
 
-    def destroy(reference: str) -> str | None:
+    def attempt(reference: str) -> str | None:
         try:
-            (sandbox := Sandbox.get(reference)).destroy()
+            act(sandbox := Sandbox.get(reference))
         except HutchError as error:
             warn(str(error))
             return None
         return sandbox.id
 
-    references = options.sandboxes or [sandbox.id for sandbox in Sandbox.list(tags_of(options))]
+    references = options.sandboxes or [
+        s.id for s in Sandbox.list(tags_of(options)) if only in (None, s.last_seen.state)
+    ]
     with ThreadPoolExecutor(8) as threads:
-        destroyed = [id for id in threads.map(destroy, references) if id]
-    print_json(destroyed) if options.json else print_table([id] for id in destroyed)
-    return 0 if len(destroyed) == len(references) else OWN_ERROR
+        done = [id for id in threads.map(attempt, references) if id]
+    print_json(done) if options.json else print_table([id] for id in done)
+    return 0 if len(done) == len(references) else OWN_ERROR

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable
 
-from . import files, memory, system
-from .connection import Connection
+from . import activity, clock, files, memory, system
+from .connection import Connection, Connections, Disconnected
+from .delta import delta
 from .output import Spool
 from .processes import MAX_RUNNING, Processes
 from .reactor import Reactor
@@ -35,7 +37,8 @@ class Agent:
 
     def __init__(self, key: str, private_directory: int) -> None:
         self.key = key
-        self.reactor = Reactor()
+        self.reactor, self.connections = Reactor(), Connections()
+        self._booted_at = time.time_ns()
         self._spool = Spool(private_directory)
         self.processes = Processes(self.reactor, self._spool)
         self._watches = Watches(self.reactor)
@@ -48,9 +51,20 @@ class Agent:
     def do_idle(self, _: Connection) -> bool:
         return self.processes.idle()
 
+    def do_activity(self, _: Connection) -> object:
+        return activity.sample(self.processes)
+
     def do_claim(
-        self, _: Connection, new_key: str, metadata: dict[str, object], env: dict[str, str], limits: dict[str, int]
+        self,
+        connection: Connection,
+        new_key: str,
+        metadata: dict[str, object],
+        env: dict[str, str],
+        limits: dict[str, int],
+        image: dict[str, Any],
+        resumed: list[int] | None,
     ) -> None:
+        """`resumed` is None unless the same sandbox goes on from a pause, with the calls on those connections."""
         system.assume_identity(metadata)
         if limits != self._limits:
             system.assume_limits(limits["memory"], limits["processes"])
@@ -58,9 +72,38 @@ class Agent:
             self._spool.disk_budget = limits["disk"] // 4
             self.processes.limit = min(limits["processes"], MAX_RUNNING)
             self._limits = limits
-        self.processes.forget_all()
-        self.processes.env = env
+        self.processes.forget_rehearsals()
+        defaults = self.processes.defaults
+        defaults.workdir, defaults.user, defaults.image_env = image["workdir"], image["user"], image["env"]
+        defaults.env |= env
+        if resumed is None:
+            for process in self.processes.all():
+                process.viewers.clear()
         self.key = new_key
+        self.do_thaw(connection, resumed or [])
+
+    def do_freeze(self, _: Connection, ports: list[int]) -> object:
+        """Gets ready to be saved."""
+        clock.stop()
+        self.connections.suspend(ports)
+        busy = not self.processes.idle()
+        return {"busy": busy, "addresses": activity.bound_addresses() if busy else []}
+
+    def do_thaw(self, _: Connection, ports: list[int]) -> None:
+        self.reactor.start_clock()
+        self.connections.abandon(keep=ports)
+
+    def do_rejoin(self, connection: Connection, port: int) -> None:
+        self.connections.rejoin(port, connection)
+        raise Disconnected
+
+    def do_halt(self, _: Connection) -> None:
+        self.processes.kill_all()
+
+    def do_delta(self, connection: Connection, since: int) -> object:
+        """Its result is the sandbox's own variables."""
+        _send_all(connection, delta(min(since, self._booted_at)))
+        return self.processes.defaults.env
 
     def do_free_memory(self, _: Connection, needed: int) -> object:
         return memory.kill_largest(self.processes, needed)
@@ -108,39 +151,42 @@ class Agent:
         self.processes.get(id).viewer_left(viewer, detached)
 
     def do_stat(self, _: Connection, path: str, follow: bool) -> object:
-        return files.describe(_absolute(path), follow)
+        return files.describe(self._absolute(path), follow)
 
     def do_list(self, _: Connection, path: str, cursor: str) -> object:
-        return files.list_directory(_absolute(path), cursor)
+        return files.list_directory(self._absolute(path), cursor)
 
     def do_measure(self, _: Connection, path: str) -> object:
-        return measure(_absolute(path))
+        return measure(self._absolute(path))
 
     def do_read(self, connection: Connection, path: str, offset: int, version: str | None, limit: int) -> None:
-        _send_all(connection, files.read(_absolute(path), offset, version, limit))
+        _send_all(connection, files.read(self._absolute(path), offset, version, limit))
 
     def do_write(self, connection: Connection, path: str, mode: int | None, user: str | None) -> None:
-        files.write(_absolute(path), connection.body(), mode, user)
+        files.write(self._absolute(path), connection.body(), mode, user)
 
     def do_pack(self, connection: Connection, path: str) -> None:
-        _send_all(connection, pack(_absolute(path), Tally()))
+        _send_all(connection, pack(self._absolute(path), Tally()))
 
     def do_unpack(self, connection: Connection, path: str, name: str, user: str | None) -> object:
-        return files.unpack(_absolute(path), name, connection.body(), user)
+        return files.unpack(self._absolute(path), name, connection.body(), user)
 
     def do_change(self, _: Connection, request: str, action: str, **arguments: Any) -> None:
         for name in arguments.keys() & {"path", "destination"}:
-            arguments[name] = _absolute(arguments[name])
+            arguments[name] = self._absolute(arguments[name])
         self._once(request, lambda: _CHANGES[action](**arguments))
 
     def do_watch(self, _: Connection, id: str, path: str, recursive: bool) -> None:
-        self._watches.open(id, _absolute(path), recursive)
+        self._watches.open(id, self._absolute(path), recursive)
 
     def do_poll_watch(self, _: Connection, id: str, cursor: int) -> object:
         return self._watches.poll(id, cursor)
 
     def do_close_watch(self, _: Connection, id: str) -> None:
         self._watches.close(id)
+
+    def _absolute(self, path: str) -> str:
+        return os.path.join(self.processes.defaults.workdir, path)
 
     def _once(self, request: str, make: Callable[[], None]) -> None:
         """A retry of a request that succeeded neither repeats its change nor fails because of it."""
@@ -161,10 +207,6 @@ class _Change:
             if not self._made:
                 make()
                 self._made = True
-
-
-def _absolute(path: str) -> str:
-    return os.path.join(system.WORKSPACE, path)
 
 
 def _send_all(connection: Connection, pieces: Iterable[bytes | memoryview]) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+from . import clock
 from .system import GROUPS
 
 _KILL_SECONDS = 30.0
@@ -34,14 +35,14 @@ class Family:
 
     def kill(self) -> None:
         """Returns once every member has exited."""
-        deadline = time.monotonic() + _KILL_SECONDS
+        deadline = clock.now() + _KILL_SECONDS
         # Stop them all first: each death would free a slot for a fork bomb to fill.
         stopped: set[int] = set()
-        while (fresh := set(self.members()) - stopped) and time.monotonic() < deadline:
+        while (fresh := set(self.members()) - stopped) and clock.now() < deadline:
             send_signal(list(fresh), signal.SIGSTOP)
             stopped |= fresh
         pause = 0.0005
-        while (members := self.members()) and time.monotonic() < deadline:
+        while (members := self.members()) and clock.now() < deadline:
             send_signal(members, signal.SIGKILL)
             time.sleep(pause)
             pause = min(pause * 2, 0.05)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
+from . import clock
 from .family import Family, is_runnable, send_signal
 from .framing import BEAT_SECONDS, Kind, frame, json_frame, output_frame
 from .output import Output
@@ -64,8 +65,8 @@ class Process:
             "output_size": self.output.end,
         }
 
-    def limit_time(self, command: Command, timeout: float | None) -> None:
-        if command.user:  # Who could stop it before it has run its program.
+    def limit_time(self, user: str, timeout: float | None) -> None:
+        if user != "root":  # Who could stop it before it has run its program.
             self._reactor.schedule(self._kill_in_background, _SPAWN_SECONDS)
         if timeout is not None:
             self._reactor.schedule(self._time_out, timeout)
@@ -88,7 +89,7 @@ class Process:
         self._reactor.cancel(self._time_out)
         self._reactor.cancel(self._kill_in_background)
         if self.child.outputs:
-            self._drain_until = time.monotonic() + _DRAIN_SECONDS
+            self._drain_until = clock.now() + _DRAIN_SECONDS
             self._drain()
         self._changed.notify_all()
         self.stdin.abandon()
@@ -162,7 +163,7 @@ class Process:
         """Lets children that are still at work, such as the tee of `exec > >(tee log)`, finish the output."""
         members = self.family.members() if self.family and self.child.outputs else []
         self._quiet_checks = 0 if any(map(is_runnable, members)) else self._quiet_checks + 1
-        if members and self._quiet_checks < _QUIET_CHECKS and time.monotonic() < self._drain_until:
+        if members and self._quiet_checks < _QUIET_CHECKS and clock.now() < self._drain_until:
             self._reactor.schedule(self._drain, _DRAIN_CHECK_SECONDS)
         else:
             self._read_what_is_there()

@@ -1,24 +1,28 @@
 """The table of commands: starts each id once, reaps children, and forgets the oldest finished ones."""
 
 import os
+import signal
 import threading
+import time
 from itertools import count
 
-from .family import Family
+from .family import Family, send_signal
 from .output import Output, Spool
 from .process import Process
 from .reactor import Reactor
 from .refusal import Refusal
-from .spawn import CannotExecute, Child, Command, spawn
+from .spawn import CannotExecute, Child, Command, Defaults, spawn
 
 MAX_RUNNING = 1000
 KEPT_FINISHED = 1000
 KEPT_IDS = 50_000
+# No id that a client may choose starts with this.
+REHEARSAL = "rehearsal."
 
 
 class Processes:
     def __init__(self, reactor: Reactor, spool: Spool) -> None:
-        self.env: dict[str, str] = {}
+        self.defaults = Defaults()
         # The agent is exempt from the kernel's limit on processes, so that a full sandbox can still be inspected.
         self.limit = MAX_RUNNING
         self._reactor, self._spool = reactor, spool
@@ -66,12 +70,12 @@ class Processes:
             family = self._idle_families.pop() if self._idle_families else Family(next(self._family_numbers))
             process = Process(id, command, family, Output(self._spool), self._reactor)
             self._starting[id] = {}
-            process.limit_time(command, timeout)
+            process.limit_time(command.user or self.defaults.user, timeout)
         # Without the lock: the child's user can stop it before it runs its program, and so hold this up.
         outcome: Child | Exception
         try:
             family.enter()
-            outcome = spawn(command, self.env)
+            outcome = spawn(command, self.defaults)
         except Exception as error:
             outcome = error
         with self._lock:
@@ -86,10 +90,16 @@ class Processes:
             return True
         return False
 
-    def forget_all(self) -> None:
+    def forget_rehearsals(self) -> None:
         """Drops the commands that checked the sandbox before it had an owner."""
         with self._lock:
-            self._known.clear()
+            self._known = {id: process for id, process in self._known.items() if not id.startswith(REHEARSAL)}
+
+    def kill_all(self) -> None:
+        """Returns once the agent is the only process."""
+        while not self.idle():
+            send_signal([-1], signal.SIGKILL)
+            time.sleep(0.001)
 
     def reap(self) -> None:
         while True:

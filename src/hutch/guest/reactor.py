@@ -4,8 +4,9 @@ import os
 import select
 import sys
 import threading
-import time
 from collections.abc import Callable
+
+from . import clock
 
 
 class Reactor:
@@ -31,7 +32,7 @@ class Reactor:
 
     def schedule(self, callback: Callable[[], object], seconds: float) -> None:
         """Replaces any earlier schedule of the same callback."""
-        self._timers[callback] = due = time.monotonic() + seconds
+        self._timers[callback] = due = clock.now() + seconds
         if due < self._waking_at:
             self._waking_at = due
             os.eventfd_write(self._wakeup, 1)
@@ -39,10 +40,14 @@ class Reactor:
     def cancel(self, callback: Callable[[], object]) -> None:
         self._timers.pop(callback, None)
 
+    def start_clock(self) -> None:
+        clock.start()
+        os.eventfd_write(self._wakeup, 1)
+
     def run(self) -> None:
         while True:
             with self.lock:
-                now = time.monotonic()
+                now = clock.now()
                 for callback in [c for c, due in self._timers.items() if due <= now]:
                     self.cancel(callback)
                     _attempt(callback)

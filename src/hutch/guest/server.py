@@ -19,7 +19,8 @@ from .tree import TreeError
 
 
 def main() -> None:
-    listener = socket.create_server((os.environ["HUTCH_ADDRESS"], AGENT_PORT), backlog=1024)
+    # On every address, since a restored machine has a new one.
+    listener = socket.create_server(("", AGENT_PORT), backlog=1024)
     daemon_address = os.environ["HUTCH_PEER"]
     os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
     os.close(null)
@@ -31,14 +32,15 @@ def main() -> None:
     print("hutch-agent: ready", file=sys.stderr)
     while True:
         with contextlib.suppress(OSError):
-            peer, (address, _) = listener.accept()
+            peer, (address, port) = listener.accept()
             if address != daemon_address:
                 peer.close()
                 continue
+            agent.connections.add(port, connection := Connection(peer))
             try:
-                _in_thread(_serve, agent, Connection(peer))
+                _in_thread(_serve, agent, connection)
             except RuntimeError:  # No room for a thread; the daemon tries again.
-                peer.close()
+                _close(agent, connection)
 
 
 def _in_thread(target: Callable[..., None], *arguments: object) -> None:
@@ -46,23 +48,38 @@ def _in_thread(target: Callable[..., None], *arguments: object) -> None:
 
 
 def _serve(agent: Agent, connection: Connection) -> None:
-    with contextlib.closing(connection), contextlib.suppress(Disconnected):
+    try:
         while True:
             kind, payload = connection.receive()
             if kind != Kind.REQUEST:  # The rest of the body of a call that has failed.
                 continue
             request = json.loads(payload)
-            if not _compare_digest(request["key"], agent.key):
+            # Once only: the key changes at a resume, and a request may have been on its way since the pause.
+            if not (connection.authentic or _compare_digest(request["key"], agent.key)):
                 return
-            try:
-                result = getattr(agent, f"do_{request['call']}")(connection, **request["arguments"])
-            except Disconnected:
-                raise
-            except Exception as error:
-                connection.send(json_frame(Kind.ERROR, _explain(error)))
-            else:
-                if result is not ANSWERED:
-                    connection.send(json_frame(Kind.RESULT, result))
+            connection.authentic = True
+            _answer(agent, connection, request["call"], request["arguments"])
+    except Disconnected:
+        pass
+    finally:
+        _close(agent, connection)
+
+
+def _answer(agent: Agent, connection: Connection, call: str, arguments: dict[str, object]) -> None:
+    try:
+        result = getattr(agent, f"do_{call}")(connection, **arguments)
+    except Disconnected:
+        raise
+    except Exception as error:
+        connection.send(json_frame(Kind.ERROR, _explain(error)))
+    else:
+        if result is not ANSWERED:
+            connection.send(json_frame(Kind.RESULT, result))
+
+
+def _close(agent: Agent, connection: Connection) -> None:
+    agent.connections.remove(connection)
+    connection.close()
 
 
 def _explain(error: Exception) -> dict[str, object]:

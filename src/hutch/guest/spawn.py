@@ -13,7 +13,7 @@ from .framing import Kind
 from .refusal import Refusal
 from .system import WORKSPACE
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LABEL_LENGTH = 200
 
 
@@ -31,6 +31,15 @@ class Command:
     ) -> None:
         self.words, self.cwd, self.env, self.user, self.stdin, self.terminal = command, cwd, env, user, stdin, terminal
         self.label = (" ".join(command) if isinstance(command, list) else command or "(shell)")[:_LABEL_LENGTH]
+
+
+class Defaults:
+    """What a command gets unless it says otherwise: the image's settings, and the sandbox's own variables."""
+
+    def __init__(self) -> None:
+        self.workdir, self.user = WORKSPACE, "root"
+        self.image_env: dict[str, str] = {}
+        self.env: dict[str, str] = {}
 
 
 class Child:
@@ -52,9 +61,9 @@ class CannotExecute(Exception):
         self.exit_code = 127 if missing else 126
 
 
-def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
-    account = find_account(command.user or "root")
-    directory = os.path.normpath(os.path.join(WORKSPACE, command.cwd or ""))
+def spawn(command: Command, defaults: Defaults) -> Child:
+    account = find_account(command.user or defaults.user)
+    directory = os.path.normpath(os.path.join(defaults.workdir, command.cwd or ""))
     arguments = _arguments(command.words, account)
     terminal, switch = command.terminal, bool(account.uid or account.gid)
     child = Child()
@@ -71,7 +80,7 @@ def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
                 stdout=streams[1],
                 stderr=streams[2],
                 cwd=directory,
-                env=_login_environment(account, bool(terminal)) | sandbox_env | command.env,
+                env=_login_environment(account, bool(terminal)) | defaults.image_env | defaults.env | command.env,
                 start_new_session=True,
                 user=account.uid if switch else None,
                 group=account.gid if switch else None,
@@ -104,7 +113,7 @@ def _arguments(command: str | list[str] | None, account: Account) -> list[str]:
 
 def _login_environment(account: Account, terminal: bool) -> dict[str, str]:
     names = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
-    return {"PATH": _PATH, "LANG": "C.UTF-8", **names, **({"TERM": "xterm-256color"} if terminal else {})}
+    return {"PATH": PATH, "LANG": "C.UTF-8", **names, **({"TERM": "xterm-256color"} if terminal else {})}
 
 
 def _open_pipes(child: Child, account: Account, stdin: bool, ours: ExitStack, theirs: ExitStack) -> list[int]:

@@ -1,5 +1,6 @@
 """What PID 1 does to the guest: its mounts, privileges and identity."""
 
+import contextlib
 import json
 import os
 import resource
@@ -19,7 +20,9 @@ _MS_RDONLY, _MS_NOSUID_NODEV, _MS_REMOUNT, _MS_BIND = 1, 6, 32, 4096
 _PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP = 4, 15, 24
 # Either of these would exempt a process from the process limit.
 _CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 21, 24
-_MEMINFO = f"{RUN}/private/meminfo"
+_MEMINFO, _BOOT_ID = f"{RUN}/private/meminfo", f"{RUN}/private/boot_id"
+_OWN_ADDRESS = "127.0.1.1"
+_OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK
 
 
 def boot() -> int:
@@ -44,16 +47,24 @@ def boot() -> int:
     _mount("cgroup", GROUPS, "cgroup", _MS_NOSUID_NODEV, "job")
     _write(_MEMINFO, "")
     _mount(_MEMINFO, "/proc/meminfo", None, _MS_BIND)
+    _write(_BOOT_ID, "")
+    _mount(_BOOT_ID, "/proc/sys/kernel/random/boot_id", None, _MS_BIND)
     os.unlink(TMP_PLACEHOLDER)
     return private
 
 
 def assume_identity(metadata: dict[str, object]) -> None:
-    hostname = str(metadata["id"])
-    socket.sethostname(hostname)
     _write(f"{RUN}/metadata.json", json.dumps(metadata) + "\n")
+    if (hostname := str(metadata["id"])) == socket.gethostname():
+        return
+    socket.sethostname(hostname)
+    digits = os.urandom(16).hex()
+    _write(_BOOT_ID, f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:]}\n")
     _write("/etc/hostname", hostname + "\n")
-    _write("/etc/hosts", f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {hostname}\n")
+    hosts = [line for line in _read("/etc/hosts").splitlines(True) if not line.startswith(f"{_OWN_ADDRESS} ")]
+    if not any("localhost" in line for line in hosts):
+        hosts.insert(0, "127.0.0.1 localhost\n::1 localhost ip6-localhost\n")
+    _write("/etc/hosts", "".join(hosts).rstrip("\n") + f"\n{_OWN_ADDRESS} {hostname}\n")
 
 
 def assume_limits(memory: int, processes: int) -> None:
@@ -62,7 +73,9 @@ def assume_limits(memory: int, processes: int) -> None:
     sizes |= dict.fromkeys(("Buffers", "Cached", "SwapTotal", "SwapFree"), 0)
     _write(_MEMINFO, "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
     # No process can be killed to free this memory, so it may take only half.
-    _mount("shm", "/dev/shm", "tmpfs", _MS_NOSUID_NODEV, f"size={memory // 2},mode=1777")
+    with contextlib.suppress(OSError):
+        if not os.listdir("/dev/shm"):  # A new mount would hide what a snapshot had there.
+            _mount("shm", "/dev/shm", "tmpfs", _MS_NOSUID_NODEV, f"size={memory // 2},mode=1777")
     resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
 
 
@@ -70,10 +83,14 @@ def _mount(source: str | None, target: str, kind: str | None, flags: int, option
     libc.call("mount", source, target, kind, flags, options)
 
 
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return os.fsdecode(file.read(os.fstat(file.fileno()).st_size))
+    return ""
+
+
 def _write(path: str, text: str) -> None:
+    """Whatever root has done to these files, that must not keep a snapshot from being restored."""
     # Over what is there, so that a claim has no disk block to allocate.
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
-    try:
-        os.ftruncate(fd, os.write(fd, text.encode()))
-    finally:
-        os.close(fd)
+    with contextlib.suppress(OSError), open(os.open(path, _OVERWRITE, 0o644), "wb", buffering=0) as file:
+        file.truncate(file.write(os.fsencode(text)))

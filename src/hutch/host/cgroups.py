@@ -50,6 +50,10 @@ class Cgroup(ABC):
         """Memory in use that the kernel cannot reclaim: all but the page cache."""
 
     @abstractmethod
+    def anonymous_memory(self) -> int:
+        """Memory that is neither shared nor a file's: a runtime's own, since it keeps its guest's in a memfd."""
+
+    @abstractmethod
     def memory_alarms(self) -> AsyncIterator[None]:
         """Yields whenever the cgroup may be stalled at its memory limit."""
 
@@ -138,6 +142,9 @@ class CgroupV1(Cgroup):
         stat = self._counters("memory.stat")
         return self._number("memory.usage_in_bytes") - stat["active_file"] - stat["inactive_file"]
 
+    def anonymous_memory(self) -> int:
+        return self._counters("memory.stat")["rss"]
+
     async def memory_alarms(self) -> AsyncIterator[None]:
         alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         try:
@@ -182,6 +189,9 @@ class CgroupV2(Cgroup):
     def memory_held(self) -> int:
         stat = self._counters("memory.stat")
         return self._number("memory.current") - stat["active_file"] - stat["inactive_file"]
+
+    def anonymous_memory(self) -> int:
+        return self._counters("memory.stat")["anon"]
 
     async def memory_alarms(self) -> AsyncIterator[None]:
         # The file signals a change with EPOLLPRI, which the event loop can wait for only through a nested epoll.

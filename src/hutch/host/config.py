@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError
 
 from ..home import Home
 from ..models.errors import HostError
-from ..models.requests import Cpus, Disk, Duration, Memory, PoolSize, ProcessLimit, Request, Size, explain
+from ..models.requests import Cpus, Disk, Duration, Lifetime, Memory, PoolSize, ProcessLimit, Request, Size, explain
 
 DEFAULT_PORT = 8122
 
@@ -35,6 +35,20 @@ class Capacity(Request):
 
 class Pool(Request):
     size: PoolSize = 4
+    spares: PoolSize = 2
+
+
+class Snapshots(Request):
+    quota: Size = 100 << 30
+    max_count: Annotated[int, Field(ge=0, le=100_000)] = 10_000
+    kept_before_restore: Annotated[int, Field(ge=1, le=1000)] = 8
+
+
+class Images(Request):
+    max_size: Size = 50 << 30
+    insecure_registries: list[str] = Field(default_factory=list)
+    step_timeout: Lifetime = 3600.0
+    keep_build_steps: Duration = 7 * 86400.0
 
 
 class Setup(Request):
@@ -48,6 +62,8 @@ class Config(Request):
     limits: Limits = Limits()
     capacity: Capacity = Capacity()
     pool: Pool = Pool()
+    snapshots: Snapshots = Snapshots()
+    images: Images = Images()
     setup: Setup = Setup()
 
 

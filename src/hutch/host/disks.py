@@ -40,7 +40,8 @@ class DiskMaker:
             os.ftruncate(fd, self._size)
             format = ["mkfs.ext4", "-qF", "-b", str(_BLOCK), "-m", "0", "-N", "16", *_FORMAT]
             programs.run(*format, f"/proc/self/fd/{fd}", pass_fds=[fd])
-            self._blank = list(_extents(fd))
+            written = [(start, os.pread(fd, end - start, start)) for start, end in extents(fd)]
+            self._blank = [(start, data) for start, data in written if data.strip(b"\0")]
             self.blocks = int.from_bytes(os.pread(fd, 4, _FREE_BLOCKS_AT), "little")
 
     def mount_new(self, target: Path) -> str:
@@ -84,13 +85,14 @@ def _attach(backing: int, undo: ExitStack) -> str:
     raise OSError(errno.EBUSY, "No loop device stayed free for long enough")
 
 
-def _extents(fd: int) -> Iterator[tuple[int, bytes]]:
+def extents(fd: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each part of a file that is not a hole."""
     end = 0
     while True:
         try:
             start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError:
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
             return
-        end = os.lseek(fd, start, os.SEEK_HOLE)
-        if (data := os.pread(fd, end - start, start)).strip(b"\0"):
-            yield start, data
+        yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))

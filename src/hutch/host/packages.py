@@ -17,16 +17,19 @@ TO_BUILD_IMAGES = TO_DOWNLOAD | {"mmdebstrap": "mmdebstrap", "mkfs.erofs": "erof
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 
 
+def missing(needs: dict[str, str]) -> list[str]:
+    return [package for need, package in needs.items() if not (programs.find(need) or Path("/", need).is_file())]
+
+
 def require(needs: dict[str, str]) -> None:
-    missing = [package for need, package in needs.items() if not (programs.find(need) or Path("/", need).is_file())]
-    if not missing:
+    if not (absent := missing(needs)):
         return
     if not os.path.exists("/etc/debian_version"):
-        raise HostError(f"Install these packages (Debian's names), then try again: {' '.join(missing)}")
-    with step(f"installing {', '.join(missing)} with apt"):
+        raise HostError(f"Install these packages (Debian's names), then try again: {' '.join(absent)}")
+    with step(f"installing {', '.join(absent)} with apt"):
         # A broken third-party source fails the update without mattering to the install.
         script = 'apt-get -q update; exec apt-get -qy -o DPkg::Lock::Timeout=300 install --no-install-recommends "$@"'
-        programs.run("sh", "-c", script, "apt-get", *missing, timeout=1800, env=download_environment())
+        programs.run("sh", "-c", script, "apt-get", *absent, timeout=1800, env=download_environment())
 
 
 def download_environment() -> dict[str, str]:

@@ -1,15 +1,21 @@
 """Runs the host's programs."""
 
+import asyncio
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 
 from ..models.errors import HostError
+from .processes import HostProcess
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 CLEAN_ENVIRONMENT = {"PATH": PATH, "LC_ALL": "C"}
+_LONGEST_LINE = 32 << 20
 
 
 def find(program: str) -> str | None:
@@ -45,3 +51,30 @@ def run(
     if done.returncode:
         raise HostError(f"{name} failed with exit code {done.returncode}:\n{done.stdout[-2000:].strip()}")
     return done.stdout
+
+
+async def follow(command: Sequence[str], input: str, cwd: Path) -> AsyncGenerator[str, None]:
+    """The lines that it prints, as they come. Closing this kills it. Raises as `run` does."""
+    with open(os.memfd_create("input"), "r+") as given:
+        given.write(input)
+        given.seek(0)
+        started = subprocess.Popen(
+            command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=cwd, env=CLEAN_ENVIRONMENT
+        )
+    last: deque[str] = deque(maxlen=10)
+    reader = asyncio.StreamReader(_LONGEST_LINE)
+    with contextlib.closing(HostProcess(started.pid)) as process:
+        try:
+            connect = asyncio.get_running_loop().connect_read_pipe
+            pipe, _ = await connect(lambda: asyncio.StreamReaderProtocol(reader), started.stdout)
+            with contextlib.closing(pipe):
+                async for line in reader:
+                    last.append(line.decode(errors="replace"))
+                    yield last[-1]
+        except BaseException:
+            process.signal(signal.SIGKILL)
+            raise
+        finally:
+            started.returncode = await process.wait()
+    if started.returncode:
+        raise HostError(f"A program failed with exit code {started.returncode}:\n{''.join(last)[-2000:].strip()}")

@@ -11,12 +11,12 @@ from .. import guest
 from ..host import programs
 from ..host.cache import Cache, content_key
 from . import interpreter
-from .base import Image
+from .base import BaseImage
 
 _MAIN = "from guest.server import main\n\nmain()\n"
 
 
-def agent_archive(cache: Cache, image: Image) -> bytes:
+def agent_archive(cache: Cache, image: BaseImage) -> bytes:
     package = Path(guest.__file__).parent
     sources = {path.relative_to(package.parent): path.read_text("utf-8") for path in sorted(package.rglob("*.py"))}
     sources[Path("__main__.py")] = _MAIN

@@ -1,5 +1,6 @@
 """The base image: Debian with Python, pip, git, curl, bash and a non-root user."""
 
+import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ from ..host.progress import step
 from . import interpreter
 
 NAME = "base"
+# As OCI and Debian call it.
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 # Raise this with any change to what is built, here or in `interpreter`.
 _RECIPE = "1"
 _PACKAGES = "python3 python3-pip python3-venv python-is-python3 git curl ca-certificates procps less vim"
@@ -33,17 +36,16 @@ Signed-By: {packages.KEYRING}
 
 
 @dataclass(frozen=True)
-class Image:
+class BaseImage:
     """`rootfs` is an EROFS file. `interpreter` is a copy on the host of the Python that it has for the agent."""
 
-    name: str
     rootfs: Path
     interpreter: Path
 
 
-def base_image(cache: Cache, setup: Setup) -> Image:
+def base_image(cache: Cache, setup: Setup) -> BaseImage:
     entry = cache.entry(f"base-{content_key(_RECIPE, packages.SUITE, _PACKAGES)}", lambda out: _build(out, setup))
-    return Image(NAME, entry / "rootfs.erofs", entry / "interpreter")
+    return BaseImage(entry / "rootfs.erofs", entry / "interpreter")
 
 
 def _build(out: Path, setup: Setup) -> None:
@@ -66,7 +68,7 @@ def _build(out: Path, setup: Setup) -> None:
         interpreter.extract(root, private)
         shutil.copytree(private, out / "interpreter")
         (root / TMP_PLACEHOLDER.lstrip("/")).touch()
-        programs.run("mkfs.erofs", "--quiet", "-Enoinline_data", out / "rootfs.erofs", root, timeout=600)
+        programs.run("mkfs.erofs", "--quiet", "-x-1", "-Enoinline_data", out / "rootfs.erofs", root, timeout=600)
         shutil.rmtree(root)
 
 

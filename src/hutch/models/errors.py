@@ -34,9 +34,23 @@ class ConflictError(HutchError):
 
 
 class NotRunningError(ConflictError):
-    """The sandbox has failed or been destroyed."""
+    """The sandbox is paused, has failed or has been destroyed."""
 
     code = "not_running"
+
+
+class PausedError(NotRunningError):
+    code = "paused"
+
+
+class RewoundError(ConflictError):
+    """The request belongs to a past that a restore has undone."""
+
+    code = "rewound"
+
+
+class QuotaError(ConflictError):
+    code = "quota"
 
 
 class TooLargeError(HutchError):
@@ -51,6 +65,18 @@ class HostError(HutchError):
     """The host lacks something that Hutch needs, or refused it."""
 
     code = "host"
+
+
+class DamagedError(HutchError):
+    """What was stored is not as it was written."""
+
+    code = "damaged"
+
+
+class BuildError(HutchError):
+    """An image could not be pulled, imported or built from what was given."""
+
+    code, status = "build", 422
 
 
 class GuestError(HutchError):
@@ -117,7 +143,12 @@ _FILE_ERRORS: dict[int | None, type[FileError]] = {
     errno.EACCES: FilePermissionError,
     errno.EPERM: FilePermissionError,
 }
-_KINDS: list[type[HutchError]] = [*HutchError.__subclasses__(), NotRunningError, HostFullError]
+_KINDS: list[type[HutchError]] = [
+    *HutchError.__subclasses__(),
+    *ConflictError.__subclasses__(),
+    PausedError,
+    HostFullError,
+]
 _BY_CODE = {kind.code: kind for kind in _KINDS}
 
 

@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
-State = Literal["starting", "running", "failed", "destroyed"]
+State = Literal["starting", "running", "paused", "failed", "destroyed"]
+PauseCause = Literal["request", "idle", "ttl", "shutdown"]
+SnapshotCause = Literal["request", "restore", "fork", "pause"]
 Record = TypeVar("Record")
+# The header in which a request names the generation of the sandbox that it is meant for.
+GENERATION = "Hutch-Generation"
 
 
 @dataclass
 class SandboxInfo:
-    """`warm` says that it came from a pool. `reason` says why it ended, and `console` is kept if it failed."""
+    """`warm` says that it came from a pool. `reason` says why it ended, and `console` is kept if it failed.
+
+    `snapshot` is the one that it started from, and `head` the latest that its present state descends from.
+    `generation` counts its restores.
+    """
 
     id: str
     name: str | None
@@ -33,6 +41,67 @@ class SandboxInfo:
     ended_at: datetime | None = None
     reason: str | None = None
     console: str | None = None
+    workdir: str = "/workspace"
+    user: str = "root"
+    ttl: float | None = None
+    on_expiry: Literal["destroy", "pause"] = "destroy"
+    idle_pause: float | None = None
+    paused_by: PauseCause | None = None
+    snapshot: str | None = None
+    forked_from: str | None = None
+    head: str | None = None
+    generation: int = 0
+
+
+@dataclass
+class SnapshotInfo:
+    """`parent` is the nearest earlier snapshot of the same line. A deleted one is listed only where lines part.
+
+    `taken_by` is `restore` for the state that a restore left, and `fork` for the moment of a fork.
+    """
+
+    id: str
+    name: str | None
+    project: str
+    node: str
+    sandbox: str
+    parent: str | None
+    taken_by: SnapshotCause
+    files_only: bool
+    size: int
+    image: str
+    runtime: str
+    cpus: float
+    memory: int
+    disk: int
+    processes: int
+    tags: dict[str, str]
+    created_at: datetime
+    expires_at: datetime | None = None
+    deleted_at: datetime | None = None
+
+
+@dataclass
+class ImageInfo:
+    """`source` says what it was made from. `env`, `workdir` and `user` are what its commands get by default."""
+
+    name: str
+    id: str
+    size: int
+    source: str
+    created_at: datetime
+    env: dict[str, str]
+    workdir: str
+    user: str
+
+
+@dataclass
+class Collected:
+    """What garbage collection removed, or would."""
+
+    kind: Literal["snapshot", "image", "runtime", "build step"]
+    name: str
+    size: int
 
 
 @dataclass
@@ -99,9 +168,10 @@ class Transfer:
 
 @dataclass
 class PoolInfo:
-    """`error` is why the last attempt to refill it failed."""
+    """It has either an `image` or a `snapshot`. `error` is why the last attempt to refill it failed."""
 
-    image: str
+    image: str | None
+    snapshot: str | None
     size: int
     ready: int
     hits: int
@@ -111,7 +181,11 @@ class PoolInfo:
 
 @dataclass
 class Status:
-    """`full` is why a new sandbox would have to wait."""
+    """`full` is why a new sandbox would have to wait.
+
+    `restores` counts the machines that this daemon has started from saved memory, and `fallbacks` those of them that
+    took more than one attempt.
+    """
 
     version: str
     pid: int
@@ -119,8 +193,14 @@ class Status:
     url: str | None
     runtime: str
     running: int
+    paused: int
     failed: int
     orphans: int
+    spares: int
+    restores: int
+    fallbacks: int
+    snapshots_size: int
+    snapshots_quota: int
     memory_available: int
     disk_available: int
     full: str | None

@@ -4,15 +4,17 @@ import difflib
 import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from .references import image_name
 from .units import format_duration, format_size, parse_duration, parse_size
 
 MAX_BODY = 1 << 20
 MAX_DISK = 1 << 40
 MAX_OFFSET = (1 << 63) - 1
+MAX_TAGS = 64
 _YEAR = 365 * 86400
 
 
@@ -84,6 +86,9 @@ Environment = Annotated[dict[Variable, Argument], Field(max_length=1024)]
 GuestPath = Annotated[str, _system_text(1, 4095)]
 User = Annotated[str, _matching(r"[\w.$-]{1,64}(:[\w.$-]{1,64})?", "must be USER or USER:GROUP")]
 Mode = Annotated[int, Field(ge=0, le=0o7777)]
+Tags = Annotated[dict[TagKey, TagValue], Field(max_length=MAX_TAGS)]
+ImageName = Annotated[str, AfterValidator(image_name)]
+Reference = Annotated[str, Field(min_length=1, max_length=255)]
 Extent = Annotated[int, Field(ge=1, le=10_000)]
 
 
@@ -101,22 +106,116 @@ class Request(BaseModel):
         return given
 
 
-class CreateSandbox(Request):
-    """A limit that is left out comes from `hutch.toml`. With `reuse`, a running sandbox of that name is returned."""
+class NewSandbox(Request):
+    """A limit that is left out comes from the snapshot or the source of a fork, or else from `hutch.toml`."""
 
-    image: Name = "base"
-    runtime: Name | None = None
-    network: Literal["none"] = "none"
-    name: Name | None = None
-    reuse: bool = False
-    tags: Annotated[dict[TagKey, TagValue], Field(max_length=64)] = {}
+    tags: Tags = {}
     env: Environment = {}
     cpus: Cpus | None = None
     memory: Memory | None = None
     disk: Disk | None = None
     processes: ProcessLimit | None = None
     ttl: Lifetime | None = None
+    on_expiry: Literal["destroy", "pause"] | None = None
+    idle_pause: Annotated[Duration, _between(1, _YEAR, format_duration)] | None = None
     lease: Lease | None = None
+
+
+class CreateSandbox(NewSandbox):
+    """From `snapshot` or `image`, by default `base`. With `reuse`, a live sandbox of that name is returned."""
+
+    image: ImageName | None = None
+    snapshot: Reference | None = None
+    runtime: Name | None = None
+    network: Literal["none"] = "none"
+    name: Name | None = None
+    reuse: bool = False
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.image and self.snapshot:
+            raise ValueError("give an image or a snapshot, not both")
+        return self
+
+
+class Fork(NewSandbox):
+    """`tags` and `env` add to the source's."""
+
+    count: Annotated[int, Field(ge=1, le=1000)] = 1
+
+
+class TakeSnapshot(Request):
+    """With `replace`, a snapshot that has the name gives it up."""
+
+    name: Name | None = None
+    replace: bool = False
+    tags: Tags = {}
+    ttl: Lifetime | None = None
+    files_only: bool = False
+
+
+class Restore(Request):
+    snapshot: Reference
+
+
+class Resume(Request):
+    """`ttl` counts from now. Without it, one that has run out starts again."""
+
+    ttl: Lifetime | None = None
+
+
+class ShutDown(Request):
+    keep_running: bool = False
+
+
+class CollectGarbage(Request):
+    """With `all`, every cached build step goes, however recently it was used."""
+
+    dry_run: bool = False
+    all: bool = False
+
+
+class Credentials(Request):
+    username: Annotated[str, _matching(r"[^:\x00-\x1f\ud800-\udfff]{1,1024}", "must be printable, with no ':'")]
+    password: Annotated[str, _system_text(1, 16384)]
+
+
+Logins = Annotated[dict[Reference, Credentials], Field(max_length=64)]
+
+
+class PullImage(Request):
+    """`credentials` are by registry, such as `docker.io`. They are used for this request and not kept."""
+
+    reference: ImageName
+    name: ImageName | None = None
+    credentials: Logins = {}
+
+
+class SaveImage(Request):
+    snapshot: Reference
+    name: ImageName
+
+
+class BuildImage(Request):
+    """`context` is the id of an upload. With `pull`, each FROM is pulled even if it is here."""
+
+    name: ImageName
+    dockerfile: Annotated[str, Field(max_length=512 << 10)]
+    context: ClientId | None = None
+    args: Environment = {}
+    target: Reference | None = None
+    cache: bool = True
+    pull: bool = False
+    credentials: Logins = {}
+    memory: Memory | None = None
+    disk: Disk | None = None
+
+
+class ImportImage(Request):
+    """`archive` is the id of an upload. Without `name`, the image gets the one in the archive."""
+
+    archive: ClientId
+    name: ImageName | None = None
 
 
 class Extend(Request):

@@ -7,15 +7,18 @@ interfaces, routes and firewall are never touched. The daemon calls agents throu
 import os
 import random
 import socket
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 from ..host import namespaces, programs
 
 # Reserved for testing network devices, so no real destination is in it.
 _ADDRESSES = IPv4Network("198.19.0.0/16")
-_SLOTS = _ADDRESSES.num_addresses // 4
+_SLOTS = _ADDRESSES.num_addresses - 2
+# The same on every link, so that it still holds in a restored guest.
+HUB_ADDRESS = "198.18.0.1"
 _HUB_MAC, _GUEST_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
 _MTU = 65000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
@@ -32,12 +35,8 @@ class Link:
     slot: int
 
     @property
-    def hub_address(self) -> str:
-        return str(_ADDRESSES[self.slot * 4 + 1])
-
-    @property
     def guest_address(self) -> str:
-        return str(_ADDRESSES[self.slot * 4 + 2])
+        return str(_ADDRESSES[self.slot + 1])
 
 
 class Hub:
@@ -69,18 +68,21 @@ class Hub:
     def release(self, link: Link) -> None:
         self._taken.discard(link.slot)
 
-    def plug_in(self, link: Link) -> int:
-        """Makes a namespace with the guest's end of `link` in it. Call it on a new thread, and close the result."""
+    def plug_in(self, link: Link, inherited: Sequence[str] = ()) -> int:
+        """Makes a namespace with the guest's end of `link` in it. Call it on a new thread, and close the result.
+
+        The guest also has the `inherited` addresses, for the sake of sockets in a snapshot. They mean nothing outside.
+        """
         namespaces.unshare(namespaces.NETWORK)
         _disable_ipv6()
         guest = os.open(_OWN_NAMESPACE, os.O_RDONLY)
         try:
             hub_end = f"name {link.interface} address {_HUB_MAC} mtu {_MTU} netns /proc/self/fd/{self._namespace}"
             pair = f"link add eth0 address {_GUEST_MAC} mtu {_MTU} type veth peer {hub_end}\nlink set lo up\n"
-            commands = pair + _configure("eth0", link.guest_address, link.hub_address, _HUB_MAC)
+            commands = pair + _configure("eth0", dict.fromkeys([link.guest_address, *inherited]), HUB_ADDRESS, _HUB_MAC)
             programs.run("ip", "-batch", "-", input=commands, pass_fds=[self._namespace])
             namespaces.enter_network(self._namespace)
-            commands = _configure(link.interface, link.hub_address, link.guest_address, _GUEST_MAC)
+            commands = _configure(link.interface, [HUB_ADDRESS], link.guest_address, _GUEST_MAC)
             programs.run("ip", "-batch", "-", input=commands)
         except BaseException:
             os.close(guest)
@@ -110,6 +112,10 @@ class Hub:
             self._path.unlink()
 
 
+def is_guest_address(address: IPv4Address) -> bool:
+    return address in _ADDRESSES
+
+
 def _is_namespace(path: Path) -> bool:
     return path.exists() and path.stat().st_dev == os.stat(_OWN_NAMESPACE).st_dev
 
@@ -128,10 +134,10 @@ def _disable_ipv6() -> None:
         _NO_IPV6.write_text("1")
 
 
-def _configure(interface: str, address: str, peer: str, peer_mac: str) -> str:
+def _configure(interface: str, addresses: Iterable[str], peer: str, peer_mac: str) -> str:
     # A permanent neighbour saves a round of ARP, and does not count against the host's limit on them.
-    return (
-        f"address add {address}/30 dev {interface}\n"
+    return "".join(f"address add {address}/32 dev {interface}\n" for address in addresses) + (
         f"link set {interface} up\n"
+        f"route replace {peer}/32 dev {interface}\n"
         f"neighbour add {peer} lladdr {peer_mac} dev {interface} nud permanent\n"
     )

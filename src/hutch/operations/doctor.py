@@ -152,15 +152,16 @@ def _try_disk(scratch: Path) -> None:
 
 
 async def _try_sandbox(scratch: Path, config: Config, supplies: Supplies) -> str:
-    config.pool.size = 0
+    config.pool.size = config.pool.spares = 0
     async with open_sandboxes(Home(scratch), config, supplies) as sandboxes:
-        info, _ = await sandboxes.lifecycle.create(DEFAULT_PROJECT, CreateSandbox(), None)
-        sandbox = await sandboxes.directory.find(DEFAULT_PROJECT, info.id)
+        sandbox, _ = await sandboxes.lifecycle.create(DEFAULT_PROJECT, CreateSandbox(), None)
         try:
+            await sandboxes.pauses.pause(sandbox, "request")
+            await sandboxes.pauses.resume(sandbox)
             process = await processes.start(sandbox, StartProcess(command=["python3", "-V"]))
             if (await processes.describe(sandbox, process.id, 10)).exit_code != 0:
                 raise HostError("a command in the sandbox failed")
         finally:
             await sandboxes.lifecycle.destroy(sandbox)
         memory, disk = sandboxes.capacity.memory()[1], sandboxes.capacity.disk_available()
-        return f"ran a command; {format_size(memory)} of memory and {format_size(disk)} of disk are free"
+        return f"paused, resumed, ran a command; free: {format_size(memory)} of memory, {format_size(disk)} of disk"

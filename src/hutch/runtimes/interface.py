@@ -1,28 +1,36 @@
 """What every runtime offers."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..host.cgroups import Cgroup
-from ..images.base import Image
 
 Saved = dict[str, Any]
+_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 5 << 20
+
+
+def time_to_move(size: int) -> float:
+    """A deadline for saving or loading that many bytes."""
+    return _SECONDS + size / _SLOWEST_BYTES_PER_SECOND
 
 
 @dataclass(frozen=True)
 class Launch:
     """Everything that one machine runs on. `mount_disk` works only in a private mount namespace."""
 
-    id: str
     directory: Path
-    image: Image
+    rootfs: Path
     agent: bytes
     agent_environment: dict[str, str]
     cgroup: Cgroup
     network_namespace: int
     mount_disk: Callable[[Path], None]
+
+    def close(self) -> None:
+        os.close(self.network_namespace)
 
 
 class Instance(Protocol):
@@ -34,6 +42,15 @@ class Instance(Protocol):
 
     async def wait(self) -> str:
         """Returns how it ended. For one caller at a time."""
+
+    async def start(self, state: Path | None, console: int) -> None:
+        """For one that was prepared: boots it, or loads what `save` wrote."""
+
+    async def save(self, into: Path, seconds: float) -> None:
+        """Writes its memory and disk as files in a directory. It runs on, even if this fails, but has lost its
+        connections to the outside. Raises OSError if the host's disk is full."""
+
+    def disk_used(self, device: str) -> int: ...
 
     def doze(self) -> None:
         """Gives it no more CPU time until `wake`. Both must take microseconds."""
@@ -50,11 +67,18 @@ class Instance(Protocol):
 class Runtime(Protocol):
     name: str
     build: str
+    program: Path
 
-    async def start(self, launch: Launch, console: int) -> Instance:
-        """Returns when the agent is on its way up. If this fails, removing the cgroup ends what it started."""
+    def using(self, program: Path, build: str) -> "Runtime":
+        """The same runtime in another build. Saved state loads only in the build that wrote it."""
 
-    def attach(self, saved: Saved) -> Instance | None:
+    async def start(self, launch: Launch, state: Path | None, console: int) -> Instance:
+        """Boots it, or loads what `save` wrote. If this fails, removing the cgroup ends what it started."""
+
+    async def prepare(self, launch: Launch, console: int) -> Instance:
+        """Does as much of `start` as does not depend on the state."""
+
+    def attach(self, saved: Saved, directory: Path) -> Instance | None:
         """The instance that an earlier daemon started, unless it has gone."""
 
     def crash_report(self, directory: Path) -> str:

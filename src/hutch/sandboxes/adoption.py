@@ -42,23 +42,24 @@ class Adoption:
 
     async def _reclaim(self, machine: Machine) -> None:
         if machine.alive:
-            if not machine.unused:
+            if not machine.unused and not machine.disposable:
                 self.orphans.add(machine)
                 self._background.start(self._keep_for_a_day(machine))
                 return
-            if await self._fit_for_pool(machine) and self._pools.offer(machine):
+            if machine.unused and await self._fit_for_pool(machine) and self._pools.offer(machine):
                 return
         with _carrying_on(machine.id):
             await machine.destroy()
 
     async def _fit_for_pool(self, machine: Machine) -> bool:
-        manifest = machine.manifest
+        if not self._pools.wants(machine):
+            return False
         try:
             # One that was claimed just before the crash has another key by now, and does not answer.
             await machine.channel.call("ping", {}, NoneType, seconds=_CHECK_SECONDS)
-            return manifest.edition == self._workshop.edition(manifest.image)
-        except (HutchError, OSError):
+        except HutchError:
             return False
+        return True
 
     async def _keep_for_a_day(self, machine: Machine) -> None:
         """It may hold somebody's work, and its record may come back from a backup."""

@@ -22,6 +22,10 @@ class Background:
         task.add_done_callback(self._done)
         return task
 
+    async def finish(self, work: Coroutine[Any, Any, R]) -> R:
+        """Neither a caller that gives up nor a shutdown may leave a change half made."""
+        return await asyncio.shield(self.start(work, must_finish=True))
+
     async def close(self) -> None:
         while self._tasks:
             for task, must_finish in self._tasks.items():

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..host import config
@@ -21,7 +22,7 @@ _MAX_QUEUED = 1000
 class Capacity:
     def __init__(self, workshop: Workshop, settings: config.Capacity) -> None:
         self.sandboxes = 0
-        self.booting = 0
+        self._promised_memory = self._promised_disk = 0
         self._workshop, self._settings = workshop, settings
         self._queue = asyncio.Lock()
         self._queued = 0
@@ -40,16 +41,35 @@ class Capacity:
     def disk_spare(self) -> int:
         return self.disk_available() - self._settings.disk_reserve
 
-    def shortage(self) -> str | None:
-        """What there is too little of for one more machine."""
+    def shortage(self, memory: int = 0, disk: int = 0) -> str | None:
+        """What there is too little of for one more machine, which starts with that much in use."""
         total, available = self.memory()
         reserve = min(1 << 30, total // 20) if self._settings.memory_reserve is None else self._settings.memory_reserve
-        if available - (self.booting + 1) * _BOOT_MEMORY < reserve:
-            return f"{format_size(available)} of memory is free, and {format_size(reserve)} is kept in reserve"
-        if self.disk_spare() < 0:
-            free, reserve = self.disk_available(), self._settings.disk_reserve
-            return f"{format_size(free)} of disk is free, and {format_size(reserve)} is kept in reserve"
-        return None
+        if available - self._promised_memory - _BOOT_MEMORY - memory < reserve:
+            return _too_little("memory", available, reserve, memory)
+        return self._disk_shortage(disk)
+
+    @contextlib.contextmanager
+    def promising(self, memory: int, disk: int) -> Iterator[None]:
+        """For as long as a machine is starting, since what it will use does not show yet."""
+        if why := self.shortage(memory, disk):
+            raise HostFullError(f"The host is full: {why}. Destroy a sandbox, or try again later.")
+        self._promised_memory += _BOOT_MEMORY + memory
+        try:
+            with self.promising_disk(disk):
+                yield
+        finally:
+            self._promised_memory -= _BOOT_MEMORY + memory
+
+    @contextlib.contextmanager
+    def promising_disk(self, size: int) -> Iterator[None]:
+        if why := self._disk_shortage(size):
+            raise HostFullError(f"The host is full: {why}. Free some with `hutch snapshot rm` or `hutch gc`.")
+        self._promised_disk += size
+        try:
+            yield
+        finally:
+            self._promised_disk -= size
 
     def why_full(self) -> str | None:
         if self.sandboxes >= self._settings.max_sandboxes:
@@ -65,6 +85,11 @@ class Capacity:
     def release(self) -> None:
         self.sandboxes -= 1
         self._freed.set()
+
+    def _disk_shortage(self, size: int) -> str | None:
+        if self.disk_spare() - self._promised_disk < size:
+            return _too_little("disk", self.disk_available(), self._settings.disk_reserve, size)
+        return None
 
     async def _wait_for_room(self) -> None:
         deadline = time.monotonic() + self._settings.queue_timeout
@@ -82,3 +107,8 @@ class Capacity:
                         await asyncio.wait_for(self._freed.wait(), min(left, _RECHECK_SECONDS))
         finally:
             self._queued -= 1
+
+
+def _too_little(what: str, free: int, reserve: int, needed: int) -> str:
+    need = f", this needs {format_size(needed)}" if needed else ""
+    return f"{format_size(free)} of {what} is free{need}, and {format_size(reserve)} is kept in reserve"

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import json
-import socket
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Hashable
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Hashable
 from functools import cache
 from typing import Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from ..guest.framing import AGENT_PORT, BEAT_SECONDS, CHUNK, HEADER, Kind, frame, json_frame, parse_header
+from ..guest.framing import BEAT_SECONDS, CHUNK, HEADER, MAX_PAYLOAD, Kind, frame
 from ..models.errors import (
     ConflictError,
     GuestError,
@@ -21,12 +21,15 @@ from ..models.errors import (
     UnavailableError,
     named_file_error,
 )
+from .line import Line
+from .port import Port
 
 R = TypeVar("R")
+Why = Callable[[], HutchError]
 Arguments = dict[str, Any]
 CALL_SECONDS = 3 * BEAT_SECONDS
 MAX_CALLS = 256
-_KEPT_IDLE = 4
+_DRAINED_IN_ALL = 256 << 20
 _REFUSALS = {kind.code: kind for kind in (InvalidError, NotFoundError, ConflictError)}
 
 
@@ -37,49 +40,29 @@ class _Refusal(BaseModel):
     path: str | None = None
 
 
-class _Connection:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self.reader, self.writer = reader, writer
-        self.reusable = False
-
-    async def receive(self, seconds: float | None) -> tuple[Kind, bytes]:
-        async with asyncio.timeout(seconds):
-            try:
-                kind, length = parse_header(await self.reader.readexactly(HEADER.size))
-            except ValueError as error:
-                raise _malformed() from error
-            payload = await self.reader.readexactly(length)
-        if kind == Kind.ERROR:
-            refusal = parse(_Refusal, payload)
-            message = refusal.message[:1000]
-            if refusal.code == "file":
-                raise named_file_error(refusal.errno, message, refusal.path and refusal.path[:4096])
-            raise _REFUSALS.get(refusal.code, GuestError)(message)
-        return kind, payload
-
-    async def send_body(self, body: AsyncIterable[bytes], seconds: float, refused: Callable[[], bool]) -> None:
-        async for data in body:
-            if refused():
-                return
-            for start in range(0, len(data), CHUNK):
-                piece = memoryview(data)[start : start + CHUNK]
-                self.writer.writelines((HEADER.pack(Kind.DATA, len(piece)), piece))
-            async with asyncio.timeout(seconds):
-                await self.writer.drain()
-        self.writer.write(frame(Kind.END))
-
-
 class Channel:
-    """Each call has a connection to itself, so a slow one holds up no other."""
+    """Each call has a line to itself, so a slow one holds up no other.
 
-    def __init__(self, make_socket: Callable[[], socket.socket], address: str, key: str) -> None:
-        self.key = key
-        self.around_calls: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self._make_socket, self._address = make_socket, address
-        self._idle: list[_Connection] = []
-        self._busy: set[_Connection] = set()
-        self._connecting: set[asyncio.Task[None]] = set()
-        self._closed: Callable[[], HutchError] | None = None
+    A sandbox keeps its channel from one machine to the next. In between it has no port, and new calls wait.
+    """
+
+    def __init__(self, port: Port | None = None) -> None:
+        self.last_used = time.monotonic()
+        self._port = port
+        self._lines: set[Line] = set()
+        self._settled = asyncio.Event()
+        self._on_demand: Callable[[], Awaitable[None]] | None = None
+        self._closed: Why | None = None
+        # Why the calls that began before it were ended. Replaced each time that happens.
+        self._era: list[Why] = []
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._lines)
+
+    @property
+    def suspended_ports(self) -> list[int]:
+        return [line.port for line in self._lines if not line.broken]
 
     async def call(
         self,
@@ -92,98 +75,151 @@ class Channel:
         urgent: bool = False,
     ) -> R:
         """`seconds` limits each wait for the agent, not a whole transfer. MAX_CALLS never stops an `urgent` call."""
-        async with self._request(name, arguments, seconds, urgent) as connection:
-            if body is None:
-                kind, payload = await connection.receive(seconds)
-            else:
-                answer = asyncio.create_task(connection.receive(None))
-                try:
-                    await connection.send_body(body, seconds, refused=answer.done)
-                    kind, payload = await asyncio.wait_for(answer, seconds)
-                finally:
-                    if not answer.cancel() and not answer.cancelled():
-                        answer.exception()
+        async with self._request(name, arguments, seconds, urgent) as line:
+            if body is not None:
+                await _send_body(line, body, seconds)
+            kind, payload = await _receive(line, seconds)
             if kind != Kind.RESULT:
                 raise _malformed()
-            connection.reusable = True
         return parse(reply, payload)
 
     async def stream(
         self, name: str, arguments: Arguments, kinds: set[Kind], seconds: float = CALL_SECONDS
     ) -> AsyncGenerator[tuple[Kind, bytes], None]:
         """Frames of the given `kinds`, and last the RESULT."""
-        async with self._request(name, arguments, seconds) as connection:
-            while (received := await connection.receive(seconds))[0] != Kind.RESULT:
+        async with self._request(name, arguments, seconds) as line:
+            while (received := await _receive(line, seconds))[0] != Kind.RESULT:
                 if received[0] not in kinds:
                     raise _malformed()
                 yield received
                 # Frames that are already buffered need no wait, and a flood of them must not hold the loop.
                 await asyncio.sleep(0)
-            connection.reusable = True
         yield received
 
-    def close(self, why: Callable[[], HutchError]) -> None:
-        """Calls under way, and any later ones, raise `why()`: a dead guest would never answer them."""
+    async def reach(self) -> Port:
+        """Waits until calls can be made."""
+        while not self._closed and not self._port:
+            if self._on_demand:
+                await self._on_demand()
+            else:
+                self._settled.clear()
+                await self._settled.wait()
+        if self._closed:
+            raise self._closed()
+        return cast(Port, self._port)
+
+    @contextlib.asynccontextmanager
+    async def suspending(self) -> AsyncGenerator[list[int], None]:
+        """Gives the ports that the agent has to suspend meanwhile. Calls stand still from now until `resume`."""
+        port, self._port = self._port, None
+        assert port
+        if connecting := [line.connecting for line in self._lines if line.connecting]:
+            await asyncio.wait(connecting, timeout=CALL_SECONDS)
+        lines = list(self._lines)
+        for line in lines:
+            line.suspend(max(_DRAINED_IN_ALL // len(lines), 2 * MAX_PAYLOAD))
+            port.give_back(line)
+        try:
+            yield self.suspended_ports
+            async with asyncio.timeout(CALL_SECONDS):
+                await asyncio.gather(*(line.drained() for line in lines))
+        except BaseException:
+            for line in lines:
+                line.abort()
+            raise
+
+    def park(self, on_demand: Callable[[], Awaitable[None]]) -> None:
+        """From now on a new call awaits `on_demand`, which has to resume the channel or raise."""
+        self._on_demand, self._closed = on_demand, None
+        self._settled.set()
+
+    async def resume(self, port: Port) -> None:
+        async def rejoin(line: Line) -> None:
+            greeting = port.request("rejoin", {"port": line.port})
+            try:
+                await port.connect(port.take(line), CALL_SECONDS)
+                line.rejoin(greeting)
+            except (OSError, EOFError):
+                line.abort()
+
+        self._port, self._on_demand, self._closed = port, None, None
+        self.last_used = time.monotonic()
+        self._settled.set()
+        if lines := [line for line in self._lines if not line.broken]:
+            await asyncio.gather(*map(rejoin, lines))
+            for line in set(lines) - self._lines:  # Its call gave up before it was taken.
+                port.give_back(line)
+
+    def interrupt(self, why: Why) -> None:
+        """Calls under way raise `why()`."""
+        self._era.append(why)
+        self._era = []
+        for line in self._lines:
+            line.abort()
+
+    def close(self, why: Why) -> None:
+        """Later calls raise `why()` too, until `resume`: a dead guest would never answer them."""
         self._closed = self._closed or why
-        for connection in (*self._idle, *self._busy):
-            connection.writer.transport.abort()
-        self._idle.clear()
-        for task in self._connecting:
-            task.cancel()
+        self._settled.set()
+        self.interrupt(self._closed)
 
     @contextlib.asynccontextmanager
     async def _request(
         self, name: str, arguments: Arguments, seconds: float, urgent: bool = False
-    ) -> AsyncGenerator[_Connection, None]:
-        if self._closed:
-            raise self._closed()
-        if len(self._busy) + len(self._connecting) >= MAX_CALLS and not urgent:
+    ) -> AsyncGenerator[Line, None]:
+        era = self._era
+        port = await self.reach()
+        if era:
+            raise era[0]()
+        if len(self._lines) >= MAX_CALLS and not urgent:
             raise RateLimitedError(f"The sandbox already has {MAX_CALLS} requests under way.")
-        connection = None
+        self._lines.add(line := port.take())
+        reusable = timed_out = False
         try:
-            with self.around_calls:
-                self._busy.add(connection := self._idle.pop() if self._idle else await self._connect(seconds))
-                connection.reusable = False
-                connection.writer.write(
-                    json_frame(Kind.REQUEST, {"key": self.key, "call": name, "arguments": arguments})
-                )
-                yield connection
+            if not line.port:
+                await port.connect(line, seconds)
+            line.send(port.request(name, arguments))
+            yield line
+            reusable = self._port is not None and line.connected
         except HutchError:
             raise
-        except (OSError, EOFError, RuntimeError) as error:  # uvloop raises the last for a closed transport.
-            if self._closed:
-                raise self._closed() from None
-            why = f"did not answer within {seconds:g} s" if isinstance(error, TimeoutError) else "is not answering"
+        except (OSError, EOFError) as error:
+            if era:
+                raise era[0]() from None
+            timed_out = isinstance(error, TimeoutError)
+            why = f"did not answer within {seconds:g} s" if timed_out else "is not answering"
             raise UnavailableError(f"The sandbox's agent {why}.") from error
         finally:
-            if connection:
-                self._busy.discard(connection)
-                if connection.reusable and len(self._idle) < _KEPT_IDLE and not self._closed:
-                    self._idle.append(connection)
-                else:
-                    connection.writer.transport.abort()
+            self._lines.remove(line)
+            self.last_used = time.monotonic()
+            if not reusable:
+                line.abort()
+            (self._port or port).give_back(line, reusable=reusable, timed_out=timed_out)
 
-    async def _connect(self, seconds: float) -> _Connection:
-        made = self._make_socket()
-        try:
-            task = asyncio.ensure_future(asyncio.get_running_loop().sock_connect(made, (self._address, AGENT_PORT)))
-            self._connecting.add(task)
-            try:
-                await asyncio.wait([task], timeout=seconds)
-            finally:
-                self._connecting.discard(task)
-                if task.cancel():
-                    await asyncio.wait([task])
-            if task.cancelled():
-                raise TimeoutError
-            task.result()
-        except BaseException:
-            made.close()
-            raise
-        connection = _Connection(*await asyncio.open_connection(sock=made, limit=CHUNK))
-        if self._closed:
-            connection.writer.transport.abort()
-        return connection
+
+async def _receive(line: Line, seconds: float) -> tuple[Kind, bytes]:
+    try:
+        kind, payload = await line.receive(seconds)
+    except ValueError as error:
+        raise _malformed() from error
+    if kind == Kind.ERROR:
+        refusal = parse(_Refusal, payload)
+        message = refusal.message[:1000]
+        if refusal.code == "file":
+            raise named_file_error(refusal.errno, message, refusal.path and refusal.path[:4096])
+        raise _REFUSALS.get(refusal.code, GuestError)(message)
+    return kind, payload
+
+
+async def _send_body(line: Line, body: AsyncIterable[bytes], seconds: float) -> None:
+    async for data in body:
+        if line.has_news:  # Only a refusal comes before the end.
+            return
+        for start in range(0, len(data), CHUNK):
+            piece = memoryview(data)[start : start + CHUNK]
+            line.send(HEADER.pack(Kind.DATA, len(piece)), piece)
+        await line.flush(seconds)
+    line.send(frame(Kind.END))
 
 
 def parse(kind: type[R], payload: bytes) -> R:

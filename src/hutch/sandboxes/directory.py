@@ -10,7 +10,7 @@ from ..store.database import Database
 from .sandbox import Sandbox
 
 # A shorter one could too easily be a mistyped name, such as `db`.
-_ID_PREFIX = re.compile(r"[0-9a-f]{4,16}")
+ID_PREFIX = re.compile(r"[0-9a-f]{4,16}")
 
 
 class Directory:
@@ -40,6 +40,9 @@ class Directory:
     def holds(self, sandbox: Sandbox) -> bool:
         return self._by_id.get(sandbox.info.id) is sandbox
 
+    def get(self, id: str) -> Sandbox | None:
+        return self._by_id.get(id)
+
     def named(self, project: str, name: str | None) -> Sandbox | None:
         return self._by_name.get((project, name))
 
@@ -51,7 +54,7 @@ class Directory:
         sandbox = self._by_id.get(reference) or self.named(project, reference)
         if sandbox and sandbox.info.project == project:
             return sandbox
-        prefix = reference if _ID_PREFIX.fullmatch(reference) else None
+        prefix = reference if ID_PREFIX.fullmatch(reference) else None
         records = await self._database.run(stored.matching, project, reference, prefix)
         matches = [self._by_id.get(record.info.id) or Sandbox(record) for record in records]
         if prefix and not any(record.info.name == reference for record in records):

@@ -1,17 +1,18 @@
 """Keeps sandboxes from filling the host's disk between them: their limits may add up to more than it has."""
 
 import asyncio
+from collections.abc import Callable
 
 from ..telemetry.logs import log
 from .capacity import Capacity
-from .directory import Directory
+from .machine import Machine
 
 # No disk fills faster than this, so there is no need to look sooner than it could take.
 _BYTES_PER_SECOND = 2 << 30
 _SOONEST, _LATEST = 0.1, 10.0
 
 
-async def guard_host_disk(capacity: Capacity, directory: Directory) -> None:
+async def guard_host_disk(capacity: Capacity, in_use: Callable[[], list[Machine]]) -> None:
     """While the host is into its reserve, every sandbox's disk is full."""
     frozen = False
     while True:
@@ -20,7 +21,6 @@ async def guard_host_disk(capacity: Capacity, directory: Directory) -> None:
             if frozen != (spare < 0):
                 log.warning("the host's disk is nearly full" if spare < 0 else "the host's disk has room again")
             frozen = spare < 0
-            for sandbox in directory:
-                if sandbox.machine:
-                    sandbox.machine.freeze_disk(frozen)
+            for machine in in_use():
+                machine.allotment.freeze_disk(frozen)
         await asyncio.sleep(1 if frozen else min(max(spare / _BYTES_PER_SECOND, _SOONEST), _LATEST))

@@ -24,18 +24,18 @@ class Doze:
         self._closed = False
         self.quiet = asyncio.Event()
 
-    def __enter__(self) -> None:
-        """Entered for the length of each call."""
+    def begin(self) -> None:
+        """It stays awake until the matching `end`."""
         self._calls += 1
         self._started += 1
         self.quiet.clear()
         self._cancel_timer()
-        if self._dozing:
+        if self._dozing and not self._closed:
             self._instance.wake()
             self._dozing = False
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is TimeoutError:
+    def end(self, timed_out: bool = False) -> None:
+        if timed_out and not self._closed:
             self._instance.wake()  # Also continues an agent that root inside has stopped.
         self._calls -= 1
         if not self._calls:

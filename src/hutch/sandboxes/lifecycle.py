@@ -1,19 +1,18 @@
-"""Every change in a sandbox's state."""
+"""How a sandbox begins, gets another machine, and ends."""
 
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar
 
-from ..host.backoff import attempts
-from ..host.cache import content_key
+from ..host.config import Limits
+from ..images import base
 from ..models.errors import ConflictError, NotRunningError, UnavailableError
 from ..models.records import SandboxInfo, State
-from ..models.requests import CreateSandbox
+from ..models.requests import CreateSandbox, NewSandbox
 from ..models.units import format_duration, format_size
 from ..store import sandboxes as stored
 from ..store.database import Database
@@ -21,14 +20,14 @@ from ..telemetry.logs import log
 from .background import Background
 from .capacity import Capacity
 from .directory import Directory
-from .machine import Machine
-from .memory import MemoryGuard
+from .ledger import Also, Changes, Ledger, check_replay, fingerprint, from_now
+from .machine import Machine, limits_of
+from .origin import Origin
+from .origins import Origins
 from .pools import Pools
 from .sandbox import Sandbox
+from .snapshots.catalog import Catalog
 from .workshop import Workshop
-
-R = TypeVar("R")
-_RECORD_RETRY_SECONDS = 86400
 
 
 def _always() -> bool:
@@ -36,105 +35,173 @@ def _always() -> bool:
 
 
 class Lifecycle:
+    """While it is `closing`, nothing gets a machine."""
+
     def __init__(
         self,
-        node: str,
         workshop: Workshop,
         database: Database,
+        ledger: Ledger,
         directory: Directory,
+        snapshots: Catalog,
+        origins: Origins,
         pools: Pools,
         capacity: Capacity,
         background: Background,
     ) -> None:
-        self._node, self._workshop, self._database, self._directory = node, workshop, database, directory
-        self._pools, self._capacity, self._background = pools, capacity, background
+        self.closing = False
+        self._workshop, self._database, self._ledger, self._directory = workshop, database, ledger, directory
+        self._snapshots, self._origins, self._pools = snapshots, origins, pools
+        self._capacity, self._background = capacity, background
 
-    async def create(self, project: str, request: CreateSandbox, key: str | None) -> tuple[SandboxInfo, bool]:
+    async def create(self, project: str, request: CreateSandbox, key: str | None) -> tuple[Sandbox, bool]:
         """A sandbox that is ready for a command, and whether it is new. A retry with the same `key` makes no other."""
-        self._workshop.image(request.image)
         self._workshop.check_runtime(request.runtime)
-        fingerprint = content_key(repr(vars(request)))
+        mark = fingerprint(request)
         while existing := self._directory.keyed(project, key) or self._directory.named(project, request.name):
             async with existing.changing:
                 if not self._directory.holds(existing):
                     continue
             if key and existing.record.idempotency_key == key:
-                return _replay(existing.record, fingerprint), False
+                check_replay(existing.record.fingerprint, mark)
+                return existing, False
             if not request.reuse:
                 holder = f"Sandbox {existing.info.id} ({existing.info.state})"
                 raise ConflictError(f"{holder} has the name {request.name!r}. Destroy it, or ask to reuse it.")
-            if existing.info.state == "running":
-                return existing.info, False
+            if existing.info.state != "failed":
+                return existing, False
+            self._origin(project, request)  # So that a bad request destroys nothing.
             await self.destroy(existing, "replaced by a new sandbox of the same name")
-        sandbox = Sandbox(stored.SandboxRecord(self._describe(project, request), "", key, fingerprint))
-        self._directory.add(sandbox)
-        await sandbox.changing.acquire()
+        origin = self._origin(project, request)
+        info = replace(self.describe(project, origin, request), name=request.name, network=request.network)
         try:
-            await self._to_the_end(self._start(sandbox, request))
+            return await self.start(stored.SandboxRecord(info, "", key, mark), origin, request.env), True
         except stored.KeyUsed:  # By a sandbox that has since been destroyed.
-            return _replay(await self._database.run(stored.with_key, project, str(key)), fingerprint), False
-        return sandbox.info, True
+            (record,) = await self._database.run(stored.with_keys, project, [str(key)])
+            check_replay(record.fingerprint, mark)
+            return Sandbox(record), False
+
+    def describe(self, project: str, origin: Origin, request: NewSandbox) -> SandboxInfo:
+        defaults = limits_of(origin.snapshot) if origin.snapshot else self._workshop.limits
+        limits = {name: getattr(request, name) or getattr(defaults, name) for name in Limits.model_fields}
+        check_fit(origin, limits["memory"])
+        snapshot = origin.snapshot.id if origin.snapshot else None
+        return SandboxInfo(
+            id=secrets.token_hex(8),
+            name=None,
+            project=project,
+            node=self._workshop.node,
+            state="starting",
+            image=origin.image,
+            runtime=self._workshop.runtime.name,
+            network="none",
+            **limits,
+            tags=request.tags,
+            warm=False,
+            created_at=datetime.now(UTC),
+            lease=request.lease,
+            workdir=origin.recipe.settings.workdir,
+            user=origin.recipe.settings.user,
+            ttl=request.ttl,
+            on_expiry=request.on_expiry or "destroy",
+            idle_pause=request.idle_pause,
+            snapshot=snapshot,
+            head=snapshot,
+        )
+
+    async def start(self, record: stored.SandboxRecord, origin: Origin, env: Mapping[str, str]) -> Sandbox:
+        self._directory.add(sandbox := Sandbox(record))
+        await sandbox.changing.acquire()
+        await self._background.finish(self._start(sandbox, origin, {**origin.env, **env}))
+        return sandbox
+
+    async def move(
+        self,
+        sandbox: Sandbox,
+        origin: Origin,
+        changes: Changes,
+        event: tuple[str, str],
+        also: Also | None = None,
+        resumed: list[int] | None = None,
+    ) -> Machine | None:
+        """Has it run on a new machine, and returns the old one, killed. The caller holds `sandbox.changing`.
+
+        Its channel is left for the caller to resume.
+        """
+        old, info = (
+            sandbox.machine,
+            replace(sandbox.info, **{k: v for k, v in changes.items() if k in vars(sandbox.info)}),
+        )
+
+        async def bind(warm: bool, machine: Machine, seconds: float) -> None:
+            await machine.claim(info, origin.env, seconds, resumed)
+
+        async with contextlib.AsyncExitStack() as undo:
+            if not old:
+                await self._admit(sandbox)
+                undo.callback(self._capacity.release)
+            machine = await self._pools.claim(info.project, origin, bind)
+            undo.push_async_callback(machine.destroy)
+            machine.mark_disposable(True)
+            machine.mark_used()
+            if old:
+                old.mark_disposable(True)
+                undo.callback(old.mark_disposable, False)
+            running: Changes = {"state": "running", "machine": machine.id, "paused_by": None, "paused_in": None}
+            await self._ledger.record(sandbox, changes | running, event, also)
+            undo.pop_all()
+        if old:
+            old.kill()
+        machine.mark_disposable(False)
+        sandbox.machine, sandbox.ending = machine, None
+        return old
 
     async def destroy(self, sandbox: Sandbox, reason: str = "on request") -> None:
         """Works in any state, and again."""
         if sandbox.queueing and not sandbox.queueing.expired():
             sandbox.queueing.reschedule(0)
-        await self._to_the_end(self._end(sandbox, "destroyed", reason))
+        await self.end(sandbox, "destroyed", reason)
 
-    def fail(self, sandbox: Sandbox, reason: str) -> None:
-        self._end_behind(sandbox, "failed", reason)
+    async def end(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
+        """Unless it is no longer `due` when its turn comes."""
+        await self._background.finish(self._end(sandbox, state, reason, due))
+
+    async def take_back(self, record: stored.SandboxRecord) -> None:
+        """Undoes a create whose caller never got the sandbox."""
+        if sandbox := self._directory.keyed(record.info.project, record.idempotency_key):
+            await self.destroy(sandbox)
+        await self._database.run(stored.erase, record.info)
 
     async def extend(self, sandbox: Sandbox, ttl: float | None) -> None:
         message = f"expires in {format_duration(ttl)}" if ttl else "no longer expires"
-        await self._change(sandbox, {"expires_at": _from_now(ttl)}, ("extended", message))
-        self._schedule_expiry(sandbox)
+        await self._change(sandbox, {"ttl": ttl, "expires_at": from_now(ttl)}, ("extended", message))
 
-    async def renew_lease(self, sandbox: Sandbox, seconds: float) -> None:
+    async def set_lease(self, sandbox: Sandbox, seconds: float) -> None:
         """Only the length of a lease is stored: after a restart, its holder gets a whole one to come back in."""
-        if sandbox.info.lease != seconds or not sandbox.machine:
+        if sandbox.info.lease != seconds or not self._directory.holds(sandbox):
             await self._change(sandbox, {"lease": seconds}, None)
-        self._schedule_lease(sandbox)
 
     async def adopt(self, record: stored.SandboxRecord, machine: Machine | None) -> None:
         if machine and machine.unused:  # Its create never returned, and may be tried again.
             await self._database.run(stored.erase, record.info)
             await machine.destroy()
             return
-        sandbox = Sandbox(record)
-        self._directory.add(sandbox)
+        self._directory.add(sandbox := Sandbox(record))
         if machine:
             machine.resume_claim(sandbox.info)
             self._capacity.sandboxes += 1
             sandbox.machine = machine
+            await sandbox.channel.resume(machine.port)
         if sandbox.info.state == "running" and not (machine and machine.alive):
             await self._end(sandbox, "failed", "it ended while the daemon was not running")
-        self._supervise(sandbox)
+        self._ledger.on_change(sandbox)
 
-    def note(self, sandbox: Sandbox, type: str, message: str) -> None:
-        self._background.start(self._database.run(stored.add_event, sandbox.info, type, message), must_finish=True)
+    def _origin(self, project: str, request: CreateSandbox) -> Origin:
+        if request.snapshot:
+            return self._origins.of_snapshot(self._snapshots.find(project, request.snapshot))
+        return self._origins.of_image(project, request.image or base.NAME)
 
-    def _describe(self, project: str, request: CreateSandbox) -> SandboxInfo:
-        defaults = self._workshop.limits
-        return SandboxInfo(
-            id=secrets.token_hex(8),
-            name=request.name,
-            project=project,
-            node=self._node,
-            state="starting",
-            image=request.image,
-            runtime=self._workshop.runtime.name,
-            network=request.network,
-            cpus=request.cpus or defaults.cpus,
-            memory=request.memory or defaults.memory,
-            disk=request.disk or defaults.disk,
-            processes=request.processes or defaults.processes,
-            tags=request.tags,
-            warm=False,
-            created_at=datetime.now(UTC),
-            lease=request.lease,
-        )
-
-    async def _start(self, sandbox: Sandbox, request: CreateSandbox) -> None:
+    async def _start(self, sandbox: Sandbox, origin: Origin, env: dict[str, str]) -> None:
         """Releases `sandbox.changing`, which the caller took before anybody else could see the sandbox."""
         info = sandbox.info
         try:
@@ -142,15 +209,18 @@ class Lifecycle:
                 undo.callback(self._directory.remove, sandbox)
                 await self._admit(sandbox)
                 undo.callback(self._capacity.release)
-                machine = await self._pools.claim(info, partial(self._bind, sandbox, request))
+                machine = await self._pools.claim(info.project, origin, partial(self._bind, sandbox, env))
                 undo.pop_all()
             machine.mark_used()
             info.state, sandbox.machine = "running", machine
-            self._supervise(sandbox)
+            await sandbox.channel.resume(machine.port)
+            self._ledger.on_change(sandbox)
         finally:
             sandbox.changing.release()
 
     async def _admit(self, sandbox: Sandbox) -> None:
+        if self.closing:
+            raise UnavailableError("The daemon is shutting down.")
         try:
             async with asyncio.timeout(None) as sandbox.queueing:
                 await self._capacity.admit()
@@ -159,14 +229,14 @@ class Lifecycle:
         finally:
             sandbox.queueing = None
 
-    async def _bind(self, sandbox: Sandbox, request: CreateSandbox, machine: Machine, seconds: float) -> None:
+    async def _bind(self, sandbox: Sandbox, env: dict[str, str], warm: bool, machine: Machine, seconds: float) -> None:
         """The record is written while the agent takes the claim. Either both happen or neither stands."""
         info = sandbox.info
-        sandbox.record.machine, info.expires_at = machine.id, _from_now(request.ttl)
+        sandbox.record.machine, info.warm, info.expires_at = machine.id, warm, from_now(info.ttl)
         running = replace(sandbox.record, info=replace(info, state="running"))
         claimed, recorded = await asyncio.gather(
-            machine.claim(info, request.env, seconds),
-            self._database.run(stored.insert, running, "from the warm pool" if info.warm else "cold start"),
+            machine.claim(info, env, seconds),
+            self._database.run(stored.insert, running, _provenance(info)),
             return_exceptions=True,
         )
         if recorded:
@@ -175,49 +245,18 @@ class Lifecycle:
             await self._database.run(stored.erase, info)
             raise claimed
 
-    def _supervise(self, sandbox: Sandbox) -> None:
-        self._schedule_expiry(sandbox)
-        self._schedule_lease(sandbox)
-        if not (machine := sandbox.machine):
-            return
-        memory = MemoryGuard(machine, sandbox.info.memory, lambda message: self.note(sandbox, "oom", message))
-        limit = f"its memory limit of {format_size(sandbox.info.memory)}"
-
-        async def guard_memory() -> None:
-            with contextlib.suppress(OSError):  # The cgroup has gone with the sandbox.
-                await memory.run()
-                self.fail(sandbox, f"out of memory: killing processes did not bring it under {limit}")
-
-        def died(how: str) -> None:
-            with contextlib.suppress(OSError):
-                if memory.at_limit:
-                    how = f"out of memory: it reached {limit}, and {how}"
-                elif machine.cgroup.oom_kills():
-                    how = f"out of memory: the host's kernel killed it, and {how}"
-                elif machine.cgroup.tasks_refused():
-                    how = f"it started too many processes, and {how}"
-            sandbox.ending = "failed", how
-            machine.channel.close(sandbox.not_running)
-            self.fail(sandbox, how)
-
-        sandbox.guard = self._background.start(guard_memory())
-        machine.when_it_exits(died)
-
-    async def _change(self, sandbox: Sandbox, changes: dict[str, Any], event: tuple[str, str] | None) -> None:
+    async def _change(self, sandbox: Sandbox, changes: Changes, event: tuple[str, str] | None) -> None:
         async with sandbox.changing:
             if not self._directory.holds(sandbox):
                 raise sandbox.not_running()
-            await self._record(sandbox, changes, event)
-
-    async def _record(self, sandbox: Sandbox, changes: dict[str, Any], event: tuple[str, str] | None) -> None:
-        await self._database.run(stored.update, sandbox.info, changes, event)
-        vars(sandbox.info).update(changes)
+            await self._ledger.record(sandbox, changes, event)
+            self._ledger.on_change(sandbox)
 
     async def _end(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
         async with sandbox.changing:
             if not self._directory.holds(sandbox) or sandbox.info.state == state or not due():
                 return
-            changes: dict[str, Any] = {"state": state}
+            changes: Changes = {"state": state, "paused_by": None, "paused_in": None}
             if sandbox.info.state != "failed":  # Why it failed says more than why it was cleared away.
                 changes |= {"reason": reason, "ended_at": datetime.now(UTC)}
             if state == "failed":
@@ -226,67 +265,33 @@ class Lifecycle:
                 changes["console"] = sandbox.info.console
             # The machine is killed first: it must go even if the record cannot be written, and never outlive it.
             if machine := sandbox.machine:
-                _cancel(sandbox.guard)
                 sandbox.machine, sandbox.ending = None, (state, reason)
-                machine.kill(sandbox.not_running)
+                sandbox.channel.close(sandbox.not_running)
+                machine.kill()
             try:
-                await self._record(sandbox, changes, (state, reason))
+                await self._ledger.record(sandbox, changes, (state, reason))
                 log.info(f"sandbox {state}", sandbox=sandbox.info.id, reason=reason)
+                sandbox.channel.close(sandbox.not_running)
                 if state == "destroyed":
                     self._directory.remove(sandbox)
-                    _cancel(*sandbox.deadlines.values())
+                self._ledger.on_change(sandbox)
             finally:
                 if machine:
                     self._capacity.release()
                     await machine.destroy()
-
-    def _end_behind(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
-        async def until_recorded() -> None:
-            async for _ in attempts(_RECORD_RETRY_SECONDS, first=0.5, longest=30):
-                with contextlib.suppress(UnavailableError):
-                    await self._to_the_end(self._end(sandbox, state, reason, due))
-                    return
-
-        self._background.start(until_recorded())
-
-    def _schedule_expiry(self, sandbox: Sandbox) -> None:
-        expires_at = sandbox.info.expires_at
-        left = (expires_at - datetime.now(UTC)).total_seconds() if expires_at else None
-        self._destroy_in(left, sandbox, "its time to live ended")
-
-    def _schedule_lease(self, sandbox: Sandbox) -> None:
-        self._destroy_in(sandbox.info.lease, sandbox, "its client stopped renewing its lease")
-
-    def _destroy_in(self, seconds: float | None, sandbox: Sandbox, reason: str) -> None:
-        """Replaces the deadline for that reason, even one that has passed and is waiting its turn."""
-        _cancel(sandbox.deadlines.pop(reason, None))
-        if seconds is None:
-            return
-
-        def still_due() -> bool:
-            return sandbox.deadlines.get(reason) is timer
-
-        timer = asyncio.get_running_loop().call_later(
-            seconds, self._end_behind, sandbox, "destroyed", reason, still_due
-        )
-        sandbox.deadlines[reason] = timer
-
-    async def _to_the_end(self, work: Coroutine[Any, Any, R]) -> R:
-        """Neither a caller that gives up nor a shutdown may leave a change half made."""
-        return await asyncio.shield(self._background.start(work, must_finish=True))
+        if state == "destroyed" and (sandbox.info.head or not machine or sandbox.info.generation):
+            own = [s for s in self._snapshots if s.info.sandbox == sandbox.info.id and s.info.taken_by != "request"]
+            await self._snapshots.delete(own)
 
 
-def _replay(record: stored.SandboxRecord, fingerprint: str) -> SandboxInfo:
-    if record.fingerprint != fingerprint:
-        raise ConflictError("This Idempotency-Key was already used for a different request.")
-    return record.info
+def check_fit(origin: Origin, memory: int) -> None:
+    if origin.guest and memory < min(origin.guest.held, origin.guest.limits.memory):
+        held = format_size(origin.guest.held)
+        raise ConflictError(f"The snapshot has {held} of memory in use, more than the limit of {format_size(memory)}.")
 
 
-def _from_now(seconds: float | None) -> datetime | None:
-    return datetime.now(UTC) + timedelta(seconds=seconds) if seconds else None
-
-
-def _cancel(*pending: asyncio.TimerHandle | asyncio.Task[None] | None) -> None:
-    for each in pending:
-        if each:
-            each.cancel()
+def _provenance(info: SandboxInfo) -> str:
+    if info.forked_from:
+        return f"as a fork of {info.forked_from}"
+    how = "from the warm pool" if info.warm else "cold start"
+    return f"from snapshot {info.snapshot}, {how}" if info.snapshot else how

@@ -15,7 +15,8 @@ from ..host.backoff import attempts
 from ..host.cgroups import MEMORY_HEADROOM
 from ..models.errors import HutchError
 from ..models.units import format_size
-from .machine import Machine
+from .allotment import Allotment
+from .channel import Channel
 
 RELIEF_SECONDS = 15
 _LOAN = 64 << 20
@@ -31,18 +32,49 @@ class _Victim(BaseModel):
 
 
 class MemoryGuard:
-    def __init__(self, machine: Machine, limit: int, report: Callable[[str], object]) -> None:
-        self._cgroup, self._channel = machine.cgroup, machine.channel
-        self._limit, self._report = limit, report
+    """`on_kill` is told what was killed. `on_defeat` is called if the limit could not be met in time."""
+
+    def __init__(self, allotment: Allotment, channel: Channel) -> None:
+        self.on_kill: Callable[[str], object] = lambda message: None
+        self.on_defeat: Callable[[], object] = lambda: None
+        self._allotment, self._cgroup, self._channel = allotment, allotment.cgroup, channel
         self._lent = 0
+        self._task: asyncio.Task[None] | None = None
+        self._lowering: asyncio.Task[bool] | None = None
 
     @property
     def at_limit(self) -> bool:
         return bool(self._lent)
 
-    async def run(self) -> None:
-        """Returns only if the sandbox could not be brought back under its limit in time."""
+    @property
+    def _limit(self) -> int:
+        return self._allotment.memory_ceiling
+
+    def start(self) -> None:
+        if not self._task or self._task.done():
+            self._task = asyncio.create_task(self._guard())
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def stop(self) -> None:
+        """Returns when it will touch the limit no more."""
+        self.cancel()
+        if pending := [task for task in (self._task, self._lowering) if task and not task.done()]:
+            await asyncio.wait(pending)
+
+    async def _guard(self) -> None:
+        with contextlib.suppress(OSError):  # The cgroup has gone with the sandbox.
+            await self._run()
+            self.on_defeat()
+
+    async def _run(self) -> None:
         alarmed = asyncio.Event()
+        if self._allotment.memory_lifted and self._excess() <= 0:
+            # On a thread, as the kernel may first have to write out a snapshot's worth of cache.
+            self._lowering = asyncio.create_task(asyncio.to_thread(self._take_back))
+            await asyncio.shield(self._lowering)
         # An earlier daemon may have died with a loan outstanding.
         if self._excess() > 0 or not self._take_back():
             alarmed.set()
@@ -82,9 +114,9 @@ class MemoryGuard:
             return
         if victims:
             first, others = victims[0], f" and {len(victims) - 1} more" if len(victims) > 1 else ""
-            self._report(
+            self.on_kill(
                 f"killed {first.name!r} (pid {first.pid}, {format_size(first.resident)}){others}: "
-                f"the sandbox reached its memory limit of {format_size(self._limit)}"
+                f"the sandbox reached its memory limit of {format_size(self._allotment.limits.memory)}"
             )
         # Memory comes back some time after the kill. While it still is, an innocent process must not be next.
         lowest = None
@@ -102,5 +134,5 @@ class MemoryGuard:
             self._cgroup.limit_memory(self._limit)
         except OSError:
             return False
-        self._lent = 0
+        self._lent, self._allotment.memory_lifted = 0, False
         return True

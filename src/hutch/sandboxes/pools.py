@@ -5,27 +5,29 @@ import contextlib
 import os
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..guest.framing import Kind
+from ..guest.processes import REHEARSAL
 from ..host.backoff import attempts
-from ..models.errors import HostError, HostFullError, HutchError
-from ..models.records import PoolInfo, ProcessInfo, SandboxInfo
+from ..models.errors import ConflictError, HutchError, NotFoundError
+from ..models.records import PoolInfo
 from ..models.requests import StartProcess
 from ..store import pools as stored
 from ..store.database import Database
 from ..telemetry.logs import log
 from .background import Background
+from .boots import Bind, Boots, bind_or_destroy
 from .capacity import Capacity
-from .channel import CALL_SECONDS, parse
 from .machine import ClaimFailed, Machine
+from .origin import Origin
+from .origins import SNAPSHOT_MARK, Origins
 from .processes import start_arguments
-from .workshop import Workshop
+from .spares import Spares
 
 _CHECK_SECONDS = 3
-_BOOT_QUEUE_SECONDS = 60
 # A refill waits for this long a lull in creates, so that it does not slow their first commands.
 _LULL_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 30
@@ -33,63 +35,128 @@ _FIRST_CALL_SECONDS, _TURN_SECONDS = 0.015, 0.04
 
 
 @dataclass
+class _Retry:
+    """When something that could not be refilled is next tried."""
+
+    pause: float = 0.0
+    at: float = 0.0
+
+    def failed(self) -> None:
+        self.pause = min(2 * self.pause or 0.5, _LONGEST_RETRY_SECONDS)
+        self.at = time.monotonic() + self.pause
+
+
+@dataclass
 class _Pool:
+    """`key` names an image or a snapshot, and `origin` is what that name stands for now."""
+
+    project: str
+    key: str
     size: int = 0
+    origin: Origin | None = None
     ready: list[Machine] = field(default_factory=list)
     booting: int = 0
     hits: int = 0
     misses: int = 0
     error: str | None = None
+    retry: _Retry = field(default_factory=_Retry)
+
+    def serves(self, project: str, edition: str) -> bool:
+        return self.project == project and self.origin is not None and self.origin.edition == edition
+
+    def describe(self) -> PoolInfo:
+        image, _, snapshot = self.key.partition(SNAPSHOT_MARK) if self.key[0] == SNAPSHOT_MARK else (self.key, "", "")
+        return PoolInfo(image or None, snapshot or None, self.size, len(self.ready), self.hits, self.misses, self.error)
 
 
 class Pools:
-    def __init__(self, workshop: Workshop, database: Database, capacity: Capacity, background: Background) -> None:
-        self._workshop, self._database, self._capacity, self._background = (workshop, database, capacity, background)
-        self._pools: defaultdict[tuple[str, str], _Pool] = defaultdict(_Pool)
+    def __init__(
+        self,
+        database: Database,
+        origins: Origins,
+        boots: Boots,
+        spares: Spares,
+        capacity: Capacity,
+        background: Background,
+    ) -> None:
+        self._database, self._origins, self._boots, self._spares = database, origins, boots, spares
+        self._capacity, self._background = capacity, background
+        self._pools: dict[tuple[str, str], _Pool] = {}
         self._cores = len(os.sched_getaffinity(0))
-        self._boots = asyncio.Semaphore(2 * self._cores)
         self._turns = asyncio.Semaphore(2 * self._cores)
         self._wanted = asyncio.Event()
+        self._spares_retry = _Retry()
+        self._claims = 0
         self._last_demand = 0.0
 
     async def load(self, defaults: dict[tuple[str, str], int]) -> None:
-        for key, size in (defaults | await self._database.run(stored.sizes)).items():
-            self._pools[key].size = size
+        for (project, key), size in (defaults | await self._database.run(stored.sizes)).items():
+            self._pools[project, key] = _Pool(project, key, size)
+        await self.refresh()
 
     async def open(self) -> None:
         """Starts refilling, and waits a moment for a first member so that the very first create finds one."""
         for _ in range(max(self._cores // 2, 1)):
             self._background.start(self._refill())
-        self._wanted.set()
         async for _ in attempts(2, longest=0.005):
             if all(pool.ready or pool.error or not pool.size for pool in self._pools.values()):
                 return
 
     def describe(self, project: str) -> list[PoolInfo]:
-        return [self._describe(*key) for key, pool in self._pools.items() if key[0] == project and pool.size]
+        return [pool.describe() for pool in self._pools.values() if pool.project == project and pool.size]
 
-    async def resize(self, project: str, image: str, size: int) -> PoolInfo:
-        self._workshop.image(image)
-        await self._database.run(stored.set_size, project, image, size)
-        pool = self._pools[project, image]
-        pool.size, pool.error = size, None
+    async def resize(self, project: str, reference: str, size: int) -> PoolInfo:
+        known = [key for key in (reference, SNAPSHOT_MARK + reference) if (project, key) in self._pools and not size]
+        key = known[0] if len(known) == 1 else self._origins.pool_key(project, reference)
+        await self._database.run(stored.set_size, project, key, size)
+        pool = self._pools.setdefault((project, key), _Pool(project, key))
+        pool.size, pool.error, pool.retry = size, None, _Retry()
+        await self.refresh()
+        return pool.describe()
+
+    async def refresh(self) -> None:
+        """For whenever a name may have come to mean something else. No stale member is left by its first await."""
+        gone, surplus = [], []
+        for pool in self._pools.values():
+            before = pool.origin
+            try:
+                pool.origin = self._origins.of_pool(pool.project, pool.key)
+            except NotFoundError as error:
+                pool.origin, pool.error = None, str(error)
+                if not pool.size or (before and before.snapshot and pool.key == SNAPSHOT_MARK + before.snapshot.id):
+                    gone.append(pool)
+            current = before is not None and pool.serves(pool.project, before.edition)
+            if pool.origin and not current:
+                pool.error, pool.retry = None, _Retry()
+            surplus += [self._discard(_take(pool)) for _ in range(len(pool.ready) - pool.size * current)]
+        for pool in gone:
+            del self._pools[pool.project, pool.key]
         self._wanted.set()
-        await self._trim(pool)
-        return self._describe(project, image)
+        for pool in gone:
+            await self._database.run(stored.remove, pool.project, pool.key)
+        await asyncio.shield(asyncio.gather(*surplus))
 
     async def drain(self) -> None:
         """Empties the pools until the next start; their sizes stay on record."""
+        self._spares.size = 0
+        surplus = []
         for pool in self._pools.values():
             pool.size = 0
-            await self._trim(pool)
+            surplus += [self._discard(_take(pool)) for _ in list(pool.ready)]
+        await asyncio.gather(self._spares.trim(0), *map(asyncio.shield, surplus))
 
     def members(self) -> list[Machine]:
         return [machine for pool in self._pools.values() for machine in pool.ready]
 
+    def wants(self, machine: Machine) -> bool:
+        return any(
+            len(pool.ready) < pool.size for pool in self._serving(machine.manifest.project, machine.manifest.edition)
+        )
+
     def offer(self, machine: Machine) -> bool:
-        """Adds a machine that was never used, if its pool has room."""
-        pool = self._pools[machine.manifest.project, machine.manifest.image]
-        if len(pool.ready) >= pool.size or not machine.alive:
+        """Adds a machine that was never used, if a pool of its edition has room."""
+        pools = self._serving(machine.manifest.project, machine.manifest.edition)
+        if not (pool := next((p for p in pools if len(p.ready) < p.size), None)) or not machine.alive:
             return False
 
         def died(how: str) -> None:
@@ -103,30 +170,36 @@ class Pools:
         machine.when_it_exits(died)
         return True
 
-    async def claim(self, info: SandboxInfo, bind: Callable[[Machine, float], Awaitable[None]]) -> Machine:
-        """Finds a machine and has `bind` make it the sandbox's, with so many seconds for the agent to answer.
+    async def claim(
+        self, project: str, origin: Origin, bind: Callable[[bool, Machine, float], Awaitable[None]]
+    ) -> Machine:
+        """Finds a machine and has `bind`, which is told whether it is from a pool, make it the sandbox's.
 
         That is also the check on a pool member: if it fails with a ClaimFailed, a cold start takes its place.
         """
-        pool = self._pools[info.project, info.image]
         await self._turns.acquire()
-        self._last_demand = time.monotonic()
-        self._wanted.set()
+        pools = self._serving(project, origin.edition)
+        pool = max(pools, key=lambda pool: len(pool.ready), default=_Pool(project, ""))
         machine = _take(pool) if pool.ready else None
         self._background.start(self._end_turn(machine), must_finish=True)
-        if machine:
-            info.warm = True
-            try:
-                await _bind_or_destroy(machine, bind, _CHECK_SECONDS)
-                pool.hits += 1
-                return machine
-            except ClaimFailed as error:
-                log.warning("a pool member failed its check", error=str(error))
-        info.warm = False
-        pool.misses += 1
-        machine = await self._boot(info.project, info.image, background=False)
-        self._last_demand = time.monotonic()
-        return await _bind_or_destroy(machine, bind, CALL_SECONDS)
+        self._claims += 1
+        try:
+            if machine:
+                try:
+                    await bind_or_destroy(machine, partial(bind, True), _CHECK_SECONDS)
+                    pool.hits += 1
+                    return machine
+                except ClaimFailed as error:
+                    log.warning("a pool member failed its check", error=str(error))
+            pool.misses += 1
+            return await self._boots.start(project, origin, partial(bind, False))
+        finally:
+            self._claims -= 1
+            self._last_demand = time.monotonic()
+            self._wanted.set()
+
+    def _serving(self, project: str, edition: str) -> list[_Pool]:
+        return [pool for pool in self._pools.values() if pool.serves(project, edition)]
 
     async def _end_turn(self, machine: Machine | None) -> None:
         """In a burst, a few members wake and run their first commands before the next few do.
@@ -139,65 +212,48 @@ class Pools:
                 await asyncio.wait_for(machine.between_calls(), _TURN_SECONDS)
         self._turns.release()
 
-    async def _boot(self, project: str, image: str, background: bool) -> Machine:
-        try:
-            await asyncio.wait_for(self._boots.acquire(), _BOOT_QUEUE_SECONDS)
-        except TimeoutError:
-            raise HostFullError("The host is busy starting other sandboxes. Try again later.") from None
-        self._capacity.booting += 1
-        try:
-            if why := self._capacity.shortage():  # The boots ahead of this one took what it was admitted on.
-                raise HostFullError(f"The host is full: {why}. Destroy a sandbox, or try again later.")
-            return await Machine.boot(self._workshop, project, image, background)
-        finally:
-            self._capacity.booting -= 1
-            self._boots.release()
-
     async def _refill(self) -> None:
-        pause = 0.0
         while True:
-            await self._wanted.wait()
             async for _ in attempts(1, first=_LULL_SECONDS):
-                if time.monotonic() - self._last_demand >= _LULL_SECONDS:
+                if not self._claims and time.monotonic() - self._last_demand >= _LULL_SECONDS:
                     break
-            short = [key for key, pool in self._pools.items() if len(pool.ready) + pool.booting < pool.size]
-            if not short:
-                self._wanted.clear()
-                continue
-            key = min(short, key=lambda key: len(self._pools[key].ready))
-            self._pools[key].booting += 1
-            added = await asyncio.shield(self._background.start(self._add_member(*key), must_finish=True))
-            pause = 0 if added else min(2 * pause or 0.5, _LONGEST_RETRY_SECONDS)
-            await asyncio.sleep(pause)
+            self._wanted.clear()
+            short = [p for p in self._pools.values() if p.origin and len(p.ready) + p.booting < p.size]
+            work: list[tuple[_Retry, Callable[[], Awaitable[None]]]] = [
+                (pool.retry, partial(self._add_member, pool)) for pool in sorted(short, key=lambda p: len(p.ready))
+            ]
+            if self._spares.short:
+                work.append((self._spares_retry, self._add_spare))
+            now = time.monotonic()
+            if due := [each for each in work if each[0].at <= now]:
+                await self._background.finish(_attempt(*due[0]))
+            else:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wanted.wait(), min((r.at - now for r, _ in work), default=None))
 
-    async def _add_member(self, project: str, image: str) -> bool:
-        pool = self._pools[project, image]
-        machine = None
+    async def _add_spare(self) -> None:
+        with self._capacity.promising(0, 0):
+            await self._spares.add()
+
+    async def _add_member(self, pool: _Pool) -> None:
+        if not (origin := pool.origin):
+            return
+        pool.booting += 1
         try:
-            machine = await self._boot(project, image, background=True)
-            await _rehearse(machine)
-            pool.error = None
-            if self.offer(machine):
-                return True
+            machine = await self._boots.start(pool.project, origin, _rehearsal(origin), background=True)
         except (HutchError, OSError) as error:
-            log.warning("cannot refill a pool", image=image, error=str(error))
-            pool.error = str(error)
+            if pool.serves(pool.project, origin.edition):
+                pool.error = str(error)
+            raise
         finally:
             pool.booting -= 1
-        if machine:
+        if self.offer(machine):
+            pool.error = None
+        else:
             self._discard(machine)
-        return pool.error is None
-
-    async def _trim(self, pool: _Pool) -> None:
-        surplus = [self._discard(_take(pool)) for _ in range(len(pool.ready) - pool.size)]
-        await asyncio.shield(asyncio.gather(*surplus))
 
     def _discard(self, machine: Machine) -> asyncio.Task[None]:
         return self._background.start(machine.destroy(), must_finish=True)
-
-    def _describe(self, project: str, image: str) -> PoolInfo:
-        pool = self._pools[project, image]
-        return PoolInfo(image, pool.size, len(pool.ready), pool.hits, pool.misses, pool.error)
 
 
 def _take(pool: _Pool) -> Machine:
@@ -207,22 +263,31 @@ def _take(pool: _Pool) -> Machine:
     return machine
 
 
-async def _bind_or_destroy(
-    machine: Machine, bind: Callable[[Machine, float], Awaitable[None]], seconds: float
-) -> Machine:
+async def _attempt(retry: _Retry, refill: Callable[[], Awaitable[None]]) -> None:
     try:
-        await bind(machine, seconds)
-    except Exception:
-        await machine.destroy()
-        raise
-    return machine
+        await refill()
+        retry.pause = 0
+    except (HutchError, OSError) as error:
+        log.warning("cannot refill a pool", error=str(error))
+        retry.failed()
 
 
-async def _rehearse(machine: Machine) -> None:
+def _rehearsal(origin: Origin) -> Bind:
     """Runs real commands. That checks the machine, and spares its owner the first-time costs of doing so."""
-    await machine.rehearse_claim()
-    for _ in range(2):
-        arguments = start_arguments(StartProcess(id=secrets.token_hex(8), command=["/bin/true"]))
-        frames = [payload async for _, payload in machine.channel.stream("exec", arguments, set(Kind))]
-        if (code := parse(ProcessInfo, frames[-1]).exit_code) != 0:
-            raise HostError(f"A command in a new sandbox ended with {code}.")
+
+    async def rehearse(machine: Machine, seconds: float) -> None:
+        if not origin.guest:  # A restored one stays frozen, so that its timeouts do not run out in the pool.
+            await machine.assign(machine.port.key, {"id": "unclaimed"}, {}, machine.allotment.limits, seconds)
+        # The image may have no such program, and a snapshot no room for one. That is no fault of the machine's.
+        start = StartProcess(command=["/bin/true"], cwd="/", user="root", timeout=1.0)
+        for _ in range(2):
+            arguments = start_arguments(start) | {"id": REHEARSAL + secrets.token_hex(8)}
+            try:
+                async with asyncio.timeout(seconds):
+                    with contextlib.suppress(ConflictError):
+                        async for _frame in machine.channel.stream("exec", arguments, set(Kind)):
+                            pass
+            except (HutchError, TimeoutError) as error:
+                raise ClaimFailed(f"A new sandbox could not run a command: {error}") from error
+
+    return rehearse

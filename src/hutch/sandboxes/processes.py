@@ -9,7 +9,7 @@ from ..guest.framing import OFFSET, Kind
 from ..models.errors import GuestError
 from ..models.records import InputPosition, ProcessInfo
 from ..models.requests import SendSignal, StartProcess, TerminalSize
-from .channel import Arguments, parse
+from .channel import Arguments, Channel, parse
 from .sandbox import Sandbox
 
 # A frame of output or a beat, and last of all how the process stands.
@@ -26,13 +26,13 @@ async def start(sandbox: Sandbox, request: StartProcess) -> ProcessInfo:
     return await sandbox.channel.call("start", start_arguments(request), ProcessInfo)
 
 
-def execute(sandbox: Sandbox, request: StartProcess) -> Output:
+def execute(channel: Channel, request: StartProcess) -> Output:
     """Starts it and follows it to its end, in one round trip."""
-    return _output(sandbox, "exec", start_arguments(request))
+    return _output(channel, "exec", start_arguments(request))
 
 
 def output(sandbox: Sandbox, id: str, offset: int, follow: bool, viewer: str | None) -> Output:
-    return _output(sandbox, "output", {"id": id, "offset": offset, "follow": follow, "viewer": viewer})
+    return _output(sandbox.channel, "output", {"id": id, "offset": offset, "follow": follow, "viewer": viewer})
 
 
 async def describe(sandbox: Sandbox, id: str, wait: float, prefix: bool = False) -> ProcessInfo:
@@ -62,8 +62,8 @@ async def resize(sandbox: Sandbox, id: str, size: TerminalSize) -> None:
     await sandbox.channel.call("resize", {"id": id, **dict(size)}, NoneType)
 
 
-async def _output(sandbox: Sandbox, call: str, arguments: Arguments) -> Output:
-    async with aclosing(sandbox.channel.stream(call, arguments, {Kind.STDOUT, Kind.STDERR, Kind.BEAT})) as frames:
+async def _output(channel: Channel, call: str, arguments: Arguments) -> Output:
+    async with aclosing(channel.stream(call, arguments, {Kind.STDOUT, Kind.STDERR, Kind.BEAT})) as frames:
         async for kind, payload in frames:
             if kind == Kind.RESULT:
                 info = parse(ProcessInfo, payload)

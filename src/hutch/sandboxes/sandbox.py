@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ..models.errors import NotRunningError, UnavailableError
+from ..models.errors import HutchError, NotRunningError, PausedError, UnavailableError
 from ..models.records import State
 from ..store.sandboxes import SandboxRecord
 from .channel import Channel
@@ -15,25 +15,22 @@ class Sandbox:
         self.machine: Machine | None = None
         # The state and reason that it is about to be recorded with.
         self.ending: tuple[State, str | None] | None = None
-        self.guard: asyncio.Task[None] | None = None
         self.queueing: asyncio.Timeout | None = None
-        self.deadlines: dict[str, asyncio.TimerHandle] = {}
-        # Held for a whole change of state, so that changes happen in turn. No command ever waits for it.
+        # Held for a whole change of state, so that changes happen in turn.
         self.changing = asyncio.Lock()
-
-    @property
-    def channel(self) -> Channel:
-        if self.info.state == "starting":
-            raise UnavailableError(f"Sandbox {self.label} is still starting.")
-        if not self.machine:
-            raise self.not_running()
-        return self.machine.channel
+        self.channel = Channel()
+        self.channel.close(self.not_running)
 
     @property
     def label(self) -> str:
         return self.info.name or self.info.id
 
-    def not_running(self) -> NotRunningError:
+    def not_running(self) -> HutchError:
         state, reason = self.ending or (self.info.state, self.info.reason)
+        if state == "starting":
+            return UnavailableError(f"Sandbox {self.label} is still starting.")
+        if state == "paused":
+            why = " because its time to live ended" if self.info.paused_by == "ttl" else ""
+            return PausedError(f"Sandbox {self.label} is paused{why}. Resume it first.")
         what = "has failed" if state == "failed" else "was destroyed"
         return NotRunningError(f"Sandbox {self.label} {what}: {reason or 'it did not start'}.")

@@ -10,16 +10,34 @@ from ..host.config import Config
 from ..host.durable import write_durably
 from ..host.processes import become_subreaper
 from ..images import base
+from ..images.catalog import Images
 from ..network.hub import Hub
 from ..store import sandboxes as stored
 from ..store.database import Database
 from .adoption import Adoption
 from .background import Background
+from .boots import Boots
+from .builds import Builds
 from .capacity import Capacity
 from .directory import Directory
 from .disk_guard import guard_host_disk
+from .forks import Forks
+from .freeze import thaw
+from .garbage import Garbage
+from .ledger import Ledger
 from .lifecycle import Lifecycle
+from .machine import Machine
+from .origins import Origins
+from .pauses import Pauses
 from .pools import Pools
+from .rewinds import Rewinds
+from .sandbox import Sandbox
+from .snapshots.capture import Capture
+from .snapshots.catalog import Catalog
+from .snapshots.taking import Taking
+from .snapshots.vault import Vault
+from .spares import Spares
+from .supervisor import Supervisor
 from .terminals import Terminals
 from .workshop import Supplies, Workshop
 
@@ -27,33 +45,68 @@ DEFAULT_PROJECT = "default"
 
 
 class Sandboxes:
-    def __init__(self, node: str, config: Config, workshop: Workshop, database: Database) -> None:
-        self.node, self.workshop = node, workshop
-        self._config, self.database = config, database
+    def __init__(self, home: Home, config: Config, supplies: Supplies, workshop: Workshop, database: Database) -> None:
+        self.config, self.workshop, self.database = config, workshop, database
         self._background = background = Background()
-        self.capacity = Capacity(workshop, config.capacity)
-        self.directory = Directory(database)
-        self.pools = Pools(workshop, database, self.capacity, background)
-        self.lifecycle = Lifecycle(node, workshop, database, self.directory, self.pools, self.capacity, background)
+        self.capacity = capacity = Capacity(workshop, config.capacity)
+        self.directory = directory = Directory(database)
+        self.images = images = Images(config.images, database, workshop.parts, supplies.base, capacity.disk_spare)
+        self.snapshots = snapshots = Catalog(database, Vault(home.snapshots), workshop.parts, directory, background)
+        origins = Origins(workshop, images, snapshots)
+        self.spares = Spares(workshop, background, config.pool.spares, origins.of_image("", base.NAME).recipe)
+        self.boots = Boots(workshop, capacity, self.spares, background)
+        self.pools = pools = Pools(database, origins, self.boots, self.spares, capacity, background)
+        images.changed.append(pools.refresh)
+        snapshots.changed.append(pools.refresh)
+
+        ledger = Ledger(database, background)
+        capture = Capture(workshop, snapshots, origins, self.boots, capacity)
+        self.lifecycle = lifecycle = Lifecycle(
+            workshop, database, ledger, directory, snapshots, origins, pools, capacity, background
+        )
+        self.taking = Taking(config.snapshots, snapshots, capture, ledger, background)
+        self.pauses = Pauses(ledger, lifecycle, directory, snapshots, capture, origins, capacity, background)
+        self.forks = Forks(database, ledger, lifecycle, snapshots, capture, origins, background)
+        kept = config.snapshots.kept_before_restore
+        self.rewinds = Rewinds(kept, ledger, lifecycle, snapshots, capture, origins, background)
+        self.builds = Builds(workshop, images, snapshots, capture, origins, self.boots, capacity)
+
         self.terminals = Terminals(background)
-        self.adoption = Adoption(workshop, self.lifecycle, self.pools, background)
+        self.supervisor = Supervisor(ledger, lifecycle, self.pauses, self.terminals, background)
+        self.adoption = Adoption(workshop, lifecycle, pools, background)
+        self.garbage = Garbage(workshop, images, snapshots, origins, directory, self.spares)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Takes over from the last daemon, and leaves every machine running for the next."""
         try:
-            await self.pools.load({(DEFAULT_PROJECT, base.NAME): self._config.pool.size})
-            await self.adoption.run(await self.database.run(stored.on_node, self.node))
+            await self.images.load()
+            await self.snapshots.load(self.workshop.node)
+            await self.pools.load({(DEFAULT_PROJECT, base.NAME): self.config.pool.size})
+            await self.adoption.run(await self.database.run(stored.on_node, self.workshop.node))
             for sandbox in self.directory:
                 if sandbox.machine:
-                    self._background.start(self.terminals.await_viewers(sandbox))
-            self._background.start(guard_host_disk(self.capacity, self.directory))
+                    self._background.start(self._greet(sandbox))
+            self._background.start(guard_host_disk(self.capacity, self._in_use))
+            self._background.start(self.garbage.keep_collecting())
+            self.pauses.resume_interrupted()
             await self.pools.open()
             yield
         finally:
             await self._background.close()
-            claimed = [sandbox.machine for sandbox in self.directory if sandbox.machine]
-            await asyncio.gather(*(m.detach() for m in (*claimed, *self.pools.members(), *self.adoption.orphans)))
+            await self.spares.trim(0)
+            await asyncio.gather(
+                *(m.detach() for m in (*self._in_use(), *self.pools.members(), *self.adoption.orphans))
+            )
+
+    def _in_use(self) -> list[Machine]:
+        return [*(sandbox.machine for sandbox in self.directory if sandbox.machine), *self.boots.scratch_machines]
+
+    async def _greet(self, sandbox: Sandbox) -> None:
+        """The last daemon may have died in the middle of a snapshot."""
+        if machine := sandbox.machine:
+            await thaw(machine, [], 3600, unless=sandbox.changing.locked)
+        await self.terminals.await_viewers(sandbox)
 
 
 @contextlib.asynccontextmanager
@@ -64,8 +117,8 @@ async def open_sandboxes(home: Home, config: Config, supplies: Supplies) -> Asyn
         home.machines.mkdir(mode=0o700, exist_ok=True)
         hub = await Hub.open(home.network)
         undo.callback(lambda: hub.close(in_use=any(home.machines.iterdir())))
-        undo.callback((workshop := Workshop(home, config, supplies, hub)).cgroups.close)
-        sandboxes = Sandboxes(_node_id(home), config, workshop, database)
+        undo.callback((workshop := Workshop(_node_id(home), home, config, supplies, hub)).cgroups.close)
+        sandboxes = Sandboxes(home, config, supplies, workshop, database)
         async with sandboxes.running():
             yield sandboxes
 

@@ -13,6 +13,7 @@ from ..host.backoff import attempts
 from ..models.errors import HutchError, UnavailableError
 from ..models.requests import ClientId
 from .background import Background
+from .channel import Channel
 from .sandbox import Sandbox
 
 GRACE_SECONDS = 5
@@ -51,13 +52,13 @@ class Terminals:
             self._hangups[key] = self._background.start(self._hang_up(sandbox, process, viewer, grace))
 
     async def detach(self, sandbox: Sandbox, process: str, viewer: str) -> None:
-        await _viewer_left(sandbox, process, viewer, detached=True)
+        await _viewer_left(sandbox.channel, process, viewer, detached=True)
 
     async def await_viewers(self, sandbox: Sandbox) -> None:
-        """After a restart, gives each of a sandbox's viewers time to come back."""
+        """After a restart or a pause, gives each of a sandbox's viewers time to come back."""
         async for _ in attempts(600, first=1, longest=30):
             with contextlib.suppress(UnavailableError):
-                viewers = await sandbox.channel.call("viewers", {}, _Viewers)
+                viewers = await sandbox.machine.channel.call("viewers", {}, _Viewers) if sandbox.machine else []
                 for process, viewer in viewers:
                     self.expect(sandbox, process, viewer, _GRACE_AFTER_RESTART_SECONDS)
                 return
@@ -67,11 +68,12 @@ class Terminals:
         with contextlib.suppress(HutchError):  # The process or the sandbox has already gone.
             async for _ in attempts(600, first=1, longest=30):
                 with contextlib.suppress(UnavailableError):
-                    await _viewer_left(sandbox, process, viewer, detached=False)
+                    if sandbox.machine:  # A paused one is not woken for this: its viewers are awaited afresh.
+                        await _viewer_left(sandbox.machine.channel, process, viewer, detached=False)
                     break
         del self._hangups[sandbox.info.id, viewer]
 
 
-async def _viewer_left(sandbox: Sandbox, process: str, viewer: str, detached: bool) -> None:
+async def _viewer_left(channel: Channel, process: str, viewer: str, detached: bool) -> None:
     arguments = {"id": process, "viewer": viewer, "detached": detached}
-    await sandbox.channel.call("viewer_left", arguments, NoneType, urgent=True)
+    await channel.call("viewer_left", arguments, NoneType, urgent=True)

@@ -8,15 +8,18 @@ from ..home import Home
 from ..host import packages
 from ..host.cache import Cache, content_key
 from ..host.cgroup_tree import CgroupTree
+from ..host.checksums import checksum
 from ..host.config import Config
 from ..host.disks import DiskMaker
+from ..host.parts import Parts
 from ..images.agent import agent_archive
-from ..images.base import Image, base_image
-from ..models.errors import HostError, InvalidError, NotFoundError
+from ..images.base import BaseImage, base_image
+from ..models.errors import HostError, InvalidError
 from ..network.hub import Hub
 from ..runtimes.gvisor.driver import Gvisor
 from ..runtimes.gvisor.install import find_runsc
 from ..runtimes.interface import Runtime
+from .manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Supplies:
     """What set-up provides."""
 
     runtime: Runtime
-    base: Image
+    base: BaseImage
     agent: bytes
 
     @classmethod
@@ -37,25 +40,22 @@ class Supplies:
 
 
 class Workshop:
-    def __init__(self, home: Home, config: Config, supplies: Supplies, hub: Hub) -> None:
-        self.directory, self.limits, self.hub = home.machines, config.limits, hub
-        self.runtime, self.agent, self._base = supplies.runtime, supplies.agent, supplies.base
-        self._agent_key = hashlib.sha256(self.agent).hexdigest()
+    """`manifests` has that of every machine that there is, by its id."""
+
+    def __init__(self, node: str, home: Home, config: Config, supplies: Supplies, hub: Hub) -> None:
+        self.node, self.directory, self.limits, self.hub = node, home.machines, config.limits, hub
+        self.runtime, self.agent = supplies.runtime, supplies.agent
+        self.agent_key = hashlib.sha256(self.agent).hexdigest()
+        self.manifests: dict[str, Manifest] = {}
+        self.parts = Parts(home.parts)
+        program = self.runtime.program
+        self.runtime_part = self.parts.adopt(f"{program.name}-{checksum(program)[:16]}", program, immutable=False)
         self.disks = DiskMaker(self.directory)
         try:
             self.cgroups = CgroupTree(f"hutch-{content_key(os.fsencode(home.path))[:8]}")
         except OSError as error:
             raise HostError(f"Cannot set up cgroups: {error}. Run `hutch doctor`.") from error
 
-    def image(self, name: str) -> Image:
-        if name != self._base.name:
-            raise NotFoundError(f"There is no image {name!r}. The only image is {self._base.name!r}.")
-        return self._base
-
     def check_runtime(self, name: str | None) -> None:
         if name not in (None, self.runtime.name):
             raise InvalidError(f"There is no runtime {name!r}. The only runtime is {self.runtime.name!r}.")
-
-    def edition(self, image: str) -> str:
-        """Changes whenever a machine started now would differ from one started earlier."""
-        return content_key(self.runtime.build, str(self.image(image).rootfs), self._agent_key)

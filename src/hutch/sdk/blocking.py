@@ -4,13 +4,15 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapp
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from ..models.records import FileEvent, ProcessInfo, SandboxInfo
+from ..models.records import FileEvent, ProcessInfo, SandboxInfo, SnapshotInfo
 from .client import blocking_client
 from .drive import drive, drive_each
 from .files import AsyncFiles, AsyncWatch
+from .handle import Connection, HasId
+from .images import AsyncImages
 from .pools import AsyncPools
 from .process import AsyncProcess
-from .sandbox import AsyncSandbox, Connection, Options
+from .sandbox import AsyncSandbox, AsyncSnapshot, Options
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -113,11 +115,60 @@ class Files:
 
 
 class _OverBlockingSandbox(AsyncSandbox):
-    _connect = staticmethod(blocking_client)
+    _make_client = staticmethod(blocking_client)
 
 
 class _OverBlockingPools(AsyncPools):
-    _connect = staticmethod(blocking_client)
+    _make_client = staticmethod(blocking_client)
+
+
+class _OverBlockingSnapshot(AsyncSnapshot):
+    _make_client = staticmethod(blocking_client)
+
+
+class _OverBlockingImages(AsyncImages):
+    _make_client = staticmethod(blocking_client)
+
+
+def _sandboxes(made: list[AsyncSandbox]) -> list["Sandbox"]:
+    return [Sandbox(each) for each in made]
+
+
+class Snapshot:
+    __doc__ = AsyncSnapshot.__doc__
+
+    def __init__(self, inner: AsyncSnapshot) -> None:
+        self._inner, self.id, self.name = inner, inner.id, inner.name
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    @property
+    def last_seen(self) -> SnapshotInfo:
+        return self._inner.last_seen
+
+    @classmethod
+    def get(cls, reference: str, **connection: Unpack[Connection]) -> Self:
+        """See `AsyncSnapshot.get`."""
+        return cls(drive(_OverBlockingSnapshot.get(reference, **connection)))
+
+    @classmethod
+    def list(
+        cls,
+        tags: Mapping[str, str] | None = None,
+        *,
+        sandbox: str | HasId | None = None,
+        deleted: bool = False,
+        **connection: Unpack[Connection],
+    ) -> list[Self]:
+        """See `AsyncSnapshot.list`."""
+        found = drive(_OverBlockingSnapshot.list(tags, sandbox=sandbox, deleted=deleted, **connection))
+        return [cls(each) for each in found]
+
+    info = _blocking(AsyncSnapshot.info)
+    fork = _wrapping(AsyncSnapshot.fork, _sandboxes)
+    save_as_image = _blocking(AsyncSnapshot.save_as_image)
+    delete = _blocking(AsyncSnapshot.delete)
 
 
 class Sandbox:
@@ -164,6 +215,11 @@ class Sandbox:
     info = _blocking(AsyncSandbox.info)
     history = _blocking(AsyncSandbox.history)
     extend = _blocking(AsyncSandbox.extend)
+    snapshot = _wrapping(AsyncSandbox.snapshot, Snapshot)
+    fork = _wrapping(AsyncSandbox.fork, _sandboxes)
+    restore = _blocking(AsyncSandbox.restore)
+    pause = _blocking(AsyncSandbox.pause)
+    resume = _blocking(AsyncSandbox.resume)
     destroy = _blocking(AsyncSandbox.destroy)
     run = _blocking(AsyncSandbox.run)
     start = _wrapping(AsyncSandbox.start, Process)
@@ -180,3 +236,17 @@ class Pools:
     list = _blocking(AsyncPools.list)
     set = _blocking(AsyncPools.set)
     remove = _blocking(AsyncPools.remove)
+
+
+class Images:
+    __doc__ = AsyncImages.__doc__
+
+    def __init__(self, **connection: Unpack[Connection]) -> None:
+        self._inner = _OverBlockingImages(**connection)
+
+    list = _blocking(AsyncImages.list)
+    get = _blocking(AsyncImages.get)
+    pull = _blocking(AsyncImages.pull)
+    import_archive = _blocking(AsyncImages.import_archive)
+    build = _blocking(AsyncImages.build)
+    remove = _blocking(AsyncImages.remove)

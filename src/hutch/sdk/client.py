@@ -16,6 +16,7 @@ from ..models.errors import (
     HostFullError,
     HutchError,
     InvalidError,
+    PausedError,
     RateLimitedError,
     TooLargeError,
     UnavailableError,
@@ -34,13 +35,14 @@ PATIENCE_SECONDS = 120.0
 _REPLY_SECONDS = 660.0
 _STREAM_SECONDS = 6 * BEAT_SECONDS
 _NOTICEABLE_SECONDS = 3
-PASSING = (Interrupted, UnavailableError, RateLimitedError)
+PASSING = (Interrupted, UnavailableError, RateLimitedError, PausedError)
+_PAUSED_POLL_SECONDS = 0.25
 
 
 class Client:
     def __init__(self, endpoint: Endpoint, transport: Transport) -> None:
         self.endpoint, self.transport = endpoint, transport
-        self.has_answered = False
+        self.has_answered = self.waits_out_pauses = False
         # Called when a call has been waiting a while for the daemon.
         self.on_waiting: Callable[[], object] = lambda: None
 
@@ -148,6 +150,11 @@ class Retries:
         # A full host has already queued the request, and what to do next is the caller's choice.
         if isinstance(error, HostFullError):
             raise error
+        if isinstance(error, PausedError):
+            if not self._client.waits_out_pauses or not self._patience:
+                raise error
+            self.reset()
+            return await self._client.transport.sleep(_PAUSED_POLL_SECONDS)
         endpoint = self._client.endpoint
         if isinstance(error, Interrupted) and not self._daemon_expected():
             hint = "Start one with `hutch serve --detach`." if endpoint.socket else "Check HUTCH_URL."
@@ -161,6 +168,7 @@ class Retries:
             self._client.on_waiting()
         await self._client.transport.sleep(self._pause)
         self._pause = min(self._pause * 2, 0.25 if isinstance(error, Interrupted) else 1)
+        return None
 
     def _daemon_expected(self) -> bool:
         """One that has answered may be restarting. One that crashed leaves its socket; `shutdown` does not."""

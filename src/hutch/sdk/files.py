@@ -29,6 +29,7 @@ from ..models.records import FileEvent, FileInfo, Transfer, from_json
 from ..models.units import format_size, parse_size
 from .client import PASSING, Client, Retries, as_bytes, new_id
 from .transport import Interrupted
+from .visit import Timeline
 
 Path = str | os.PathLike[str]
 # Called with the bytes copied so far, and their total.
@@ -72,10 +73,10 @@ class AsyncWatch:
 
 
 class AsyncFiles:
-    """Relative paths start from /workspace. Failures are FileErrors that are also the matching built-in error."""
+    """Relative paths start from the working directory. A failure is a FileError, and the matching built-in too."""
 
-    def __init__(self, client: Client, sandbox_path: str) -> None:
-        self._client, self._sandbox_path, self._path = client, sandbox_path, f"{sandbox_path}/files"
+    def __init__(self, timeline: Timeline, sandbox_path: str) -> None:
+        self._visit, self._sandbox_path, self._path = timeline.visit, sandbox_path, f"{sandbox_path}/files"
 
     async def read(self, path: Path, *, max_size: int | str = MAX_READ) -> bytes:
         content, max_size = io.BytesIO(), parse_size(max_size)
@@ -88,12 +89,13 @@ class AsyncFiles:
 
     async def stream(self, path: Path, offset: int = 0) -> AsyncGenerator[bytes, None]:
         """The file in pieces, from `offset`."""
-        retries = Retries(self._client)
+        client = self._visit()
+        retries = Retries(client)
         version = None
         while True:
             try:
                 query = {"path": os.fspath(path), "offset": offset, "version": version}
-                reply = await self._client.open("GET", f"{self._path}/content", None, query, {}, _READ_SECONDS)
+                reply = await client.open("GET", f"{self._path}/content", None, query, {}, _READ_SECONDS)
                 with closing(reply):
                     version = reply.header("Hutch-Version")
                     while piece := await reply.read(CHUNK):
@@ -110,11 +112,12 @@ class AsyncFiles:
         Bytes, text and seekable files are sent again if the daemon restarts; any other stream can be read only
         once, so the write then fails.
         """
+        client = self._visit()
         if not isinstance(mode, int | None):
             raise InvalidError("mode: must be a number, such as 0o755")
         query = {"path": os.fspath(path), "mode": None if mode is None else f"{mode:o}", "user": user}
         pieces = _pieces_of(content)
-        await self._client.persist(lambda: self._client.send("PUT", f"{self._path}/content", pieces(), query=query))
+        await client.persist(lambda: client.send("PUT", f"{self._path}/content", pieces(), query=query))
 
     async def upload(
         self, local: Path, path: Path, *, user: str | None = None, progress: Progress | None = None
@@ -124,20 +127,21 @@ class AsyncFiles:
         If `path` ends with a slash, or is a directory and `local` a file, `local` goes into it under its own name.
         With `user`, the copy is made as that user.
         """
+        client = self._visit()
         source = os.fspath(local)
         query = {"path": os.fspath(path), "name": os.path.basename(os.path.abspath(source)) or "/", "user": user}
-        with _local_errors(InvalidError):
+        with local_errors(InvalidError):
             os.stat(source)
-            total = await self._client.transport.offload(partial(measure, source)) if progress else 0
+            total = await client.transport.offload(partial(measure, source)) if progress else 0
 
         def pieces() -> Iterator[bytes]:
-            with _local_errors(InvalidError), closing(pack(source, tally := Tally())) as stream:
+            with local_errors(InvalidError), closing(pack(source, tally := Tally())) as stream:
                 for piece in stream:
                     yield piece
                     if progress:
                         progress(tally.bytes, total)
 
-        sent = await self._client.persist(lambda: self._client.send("PUT", f"{self._path}/tree", pieces(), query=query))
+        sent = await client.persist(lambda: client.send("PUT", f"{self._path}/tree", pieces(), query=query))
         return from_json(Transfer, sent)
 
     async def download(
@@ -150,30 +154,31 @@ class AsyncFiles:
         With `within`, `local` is relative to that directory and no link between the two is followed. Use it when
         `local` lies inside an earlier download, whose links the guest chose.
         """
+        client = self._visit()
         query = {"path": os.fspath(path)}
-        total = (await self._client.call("GET", f"{self._path}/size", query=query))["bytes"] if progress else 0
+        total = (await client.call("GET", f"{self._path}/size", query=query))["bytes"] if progress else 0
         name = posixpath.basename(posixpath.normpath(path))
         base = None if within is None else os.fspath(within)
         unfinished: Unfinished = set()
 
         async def attempt() -> Transfer:
             unpacker = Unpacker(os.fspath(local), name, within=base, unfinished=unfinished)
-            with closing(unpacker), _local_errors(GuestError):
-                async with aclosing(self._client.frames("GET", f"{self._path}/tree", query=query)) as frames:
+            with closing(unpacker), local_errors(GuestError):
+                async with aclosing(client.frames("GET", f"{self._path}/tree", query=query)) as frames:
                     async for kind, payload in frames:
                         if kind == Kind.DATA:
-                            await self._client.transport.offload(partial(unpacker.feed, payload))
+                            await client.transport.offload(partial(unpacker.feed, payload))
                             if progress:
                                 progress(unpacker.tally.bytes, total)
                 unpacker.finish()
             return Transfer(**vars(unpacker.tally))
 
-        return await self._client.persist(attempt)
+        return await client.persist(attempt)
 
     async def stat(self, path: Path, *, follow: bool = False) -> FileInfo:
         """Describes a link itself, unless `follow`."""
         query = {"path": os.fspath(path), "follow": follow}
-        return from_json(FileInfo, await self._client.call("GET", f"{self._path}/stat", query=query))
+        return from_json(FileInfo, await self._visit().call("GET", f"{self._path}/stat", query=query))
 
     async def exists(self, path: Path) -> bool:
         try:
@@ -184,7 +189,7 @@ class AsyncFiles:
 
     async def list(self, path: Path = ".") -> _FileInfos:
         """In order of name."""
-        entries = await self._client.pages(f"{self._path}/list", "entries", {"path": os.fspath(path)}, MAX_LISTED)
+        entries = await self._visit().pages(f"{self._path}/list", "entries", {"path": os.fspath(path)}, MAX_LISTED)
         return [from_json(FileInfo, entry) for entry in entries]
 
     async def readlink(self, path: Path) -> str:
@@ -222,12 +227,13 @@ class AsyncFiles:
 
     async def watch(self, path: Path, *, recursive: bool = False) -> AsyncWatch:
         """Changes are recorded from when this returns."""
+        client = self._visit()
         watch = f"{self._sandbox_path}/watches/{new_id()}"
-        await self._client.call("PUT", watch, {"path": path, "recursive": recursive})
-        return AsyncWatch(self._client, watch)
+        await client.call("PUT", watch, {"path": path, "recursive": recursive})
+        return AsyncWatch(client, watch)
 
     async def _change(self, action: str, path: Path, **arguments: object) -> None:
-        await self._client.call(
+        await self._visit().call(
             "POST", f"{self._path}/changes", {"id": new_id(), "action": action, "path": path, **arguments}
         )
 
@@ -256,7 +262,7 @@ def _pieces_of(content: Content) -> Callable[[], bytes | Iterator[bytes]]:
 
 
 @contextlib.contextmanager
-def _local_errors(bad_tree: type[HutchError]) -> Iterator[None]:
+def local_errors(bad_tree: type[HutchError]) -> Iterator[None]:
     try:
         yield
     except (HutchError, Interrupted):

@@ -3,35 +3,27 @@
 import contextlib
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from ..models.errors import HutchError, InvalidError
-from ..models.records import Event, ProcessInfo, SandboxInfo, from_json
+from ..models.records import Event, ProcessInfo, SandboxInfo, SnapshotInfo, from_json
 from ..models.units import parse_size
-from .client import Client, as_bytes, async_client, new_id, segment
-from .endpoint import Endpoint
+from .client import Client, as_bytes, new_id, segment
 from .files import AsyncFiles, Path
+from .handle import Connected, Connection, Duration, HasId, create, reference_to, tag_query
 from .lease import LEASE_SECONDS, keep_renewing
 from .output import MAX_OUTPUT, Result
 from .process import AsyncProcess
+from .snapshot import SnapshotBase
+from .visit import Timeline
 
 Command = str | Sequence[Path]
-Duration = float | str
 _Events = list[Event]
 _ProcessInfos = list[ProcessInfo]
+_Sandboxes = list["AsyncSandbox"]
 
 
-class Connection(TypedDict, total=False):
-    """These take the place of HUTCH_URL and HUTCH_TOKEN."""
-
-    url: str | None
-    token: str | None
-
-
-class Options(Connection, total=False):
-    image: str | None
-    runtime: str | None
-    network: str | None
+class ForkOptions(TypedDict, total=False):
     cpus: float | None
     memory: int | str | None
     disk: int | str | None
@@ -39,19 +31,35 @@ class Options(Connection, total=False):
     tags: Mapping[str, str] | None
     env: Mapping[str, str] | None
     ttl: Duration | None
+    on_expiry: Literal["destroy", "pause"] | None
+    idle_pause: Duration | None
     lease: Duration | None
 
 
-class AsyncSandbox:
-    """An isolated Linux machine. In a `with` block it is destroyed at the end, or soon after this process dies."""
+class Options(Connection, ForkOptions, total=False):
+    image: str | None
+    snapshot: str | HasId | None
+    runtime: str | None
+    network: str | None
 
-    _connect = staticmethod(async_client)
+
+class AsyncSnapshot(SnapshotBase):
+    """A sandbox's state at one moment. It never changes, and outlives the sandbox."""
+
+    async def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> _Sandboxes:
+        """That many new sandboxes, or none."""
+        return await _fork(self._client, self._path, count, options)
+
+
+class AsyncSandbox(Connected):
+    """An isolated Linux machine. In a `with` block it is destroyed at the end, or soon after this process dies."""
 
     def __init__(self, client: Client, info: SandboxInfo) -> None:
         self.id, self.name = info.id, info.name
         self._client, self._path, self.last_seen = client, f"/sandboxes/{info.id}", info
+        self._timeline = Timeline(client, info.generation)
         self._renewing: threading.Event | None = None
-        self.files = AsyncFiles(client, self._path)
+        self.files = AsyncFiles(self._timeline, self._path)
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.name or self.id}>"
@@ -63,13 +71,13 @@ class AsyncSandbox:
 
     @classmethod
     async def get_or_create(cls, name: str, **options: Unpack[Options]) -> Self:
-        """The running sandbox called `name`, as it is, or else a new one. A failed one is replaced."""
+        """The running or paused sandbox called `name`, as it is, or else a new one. A failed one is replaced."""
         return await cls._create({"name": name, "reuse": True, **options})
 
     @classmethod
     async def get(cls, reference: str, **connection: Unpack[Connection]) -> Self:
         """By id, name or a unique id prefix of at least four characters."""
-        client = cls._connect(Endpoint.find(**connection))
+        client = cls._connect(connection)
         return cls(client, from_json(SandboxInfo, await client.call("GET", f"/sandboxes/{segment(reference)}")))
 
     @classmethod
@@ -77,19 +85,14 @@ class AsyncSandbox:
         cls, tags: Mapping[str, str] | None = None, *, destroyed: bool = False, **connection: Unpack[Connection]
     ) -> Sequence[Self]:
         """Those that have all of `tags`, newest first."""
-        client = cls._connect(Endpoint.find(**connection))
-        query = {
-            "tag": [f"{key}={value}" for key, value in (tags or {}).items()],
-            "destroyed": destroyed,
-            "limit": 1000,
-        }
+        client = cls._connect(connection)
+        query = {"tag": tag_query(tags), "destroyed": destroyed, "limit": 1000}
         return [
             cls(client, from_json(SandboxInfo, each)) for each in await client.pages("/sandboxes", "sandboxes", query)
         ]
 
     async def info(self) -> SandboxInfo:
-        self.last_seen = from_json(SandboxInfo, await self._client.call("GET", self._path))
-        return self.last_seen
+        return self._see(await self._client.call("GET", self._path))
 
     async def history(self) -> _Events:
         events = await self._client.pages("/events", "events", {"sandbox": self.id, "limit": 1000})
@@ -97,7 +100,36 @@ class AsyncSandbox:
 
     async def extend(self, ttl: Duration | None) -> SandboxInfo:
         """Lets it live for `ttl` from now, or with None until it is destroyed."""
-        return from_json(SandboxInfo, await self._client.call("POST", f"{self._path}/extend", {"ttl": ttl}))
+        return self._see(await self._client.call("POST", f"{self._path}/extend", {"ttl": ttl}))
+
+    async def snapshot(
+        self,
+        name: str | None = None,
+        *,
+        tags: Mapping[str, str] | None = None,
+        ttl: Duration | None = None,
+        files_only: bool = False,
+        replace: bool = False,
+    ) -> AsyncSnapshot:
+        """Returns when it is on disk. With `replace`, a snapshot that has the name gives it up."""
+        options = {"name": name, "tags": tags, "ttl": ttl, "files_only": files_only, "replace": replace}
+        made = await create(self._client, f"{self._path}/snapshots", options)
+        return AsyncSnapshot(self._client, from_json(SnapshotInfo, made))
+
+    async def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> _Sandboxes:
+        """That many copies of it as it is now, or none. `tags` and `env` add to its own."""
+        return await _fork(self._client, self._path, count, options)
+
+    async def restore(self, snapshot: str | HasId) -> SandboxInfo:
+        """Rewinds it to a snapshot in its history, after taking one of the state that it leaves."""
+        return self._see(await create(self._client, f"{self._path}/restore", {"snapshot": reference_to(snapshot)}))
+
+    async def pause(self) -> SandboxInfo:
+        """Moves it to disk. Calls that are under way wait for `resume`, and new ones raise PausedError."""
+        return self._see(await self._client.call("POST", f"{self._path}/pause"))
+
+    async def resume(self, ttl: Duration | None = None) -> SandboxInfo:
+        return self._see(await self._client.call("POST", f"{self._path}/resume", {"ttl": ttl}))
 
     async def destroy(self) -> None:
         """Works in any state, and again."""
@@ -121,19 +153,19 @@ class AsyncSandbox:
         if command is None:
             raise InvalidError("command: must be a list or a string")
         stdin, max_output = as_bytes(stdin or b"", "stdin"), parse_size(max_output)
-        process = AsyncProcess(self._client, self._path, new_id())
+        process, visit = AsyncProcess(self._timeline, self._path, new_id()), self._timeline.visit()
         start = _start_request(process.id, command, cwd, env, user, timeout)
         try:
             if not stdin:
-                return await process._collect(max_output, start)
-            await self._client.call("POST", f"{self._path}/processes", start | {"stdin": True})
-            await process._write(stdin, close=True)
-            return await process._collect(max_output, None)
+                return await process._collect(visit, max_output, start)
+            await visit.call("POST", f"{self._path}/processes", start | {"stdin": True})
+            await process._write(visit, stdin, close=True)
+            return await process._collect(visit, max_output, None)
         except Exception:
             raise
         except BaseException:  # Interrupted or cancelled: nobody is left to want the result.
             with contextlib.suppress(HutchError):
-                await self._client.call("POST", f"{process._path}/signal", {}, patience=0)
+                await visit.call("POST", f"{process._path}/signal", {}, patience=0)
             raise
 
     async def start(
@@ -155,21 +187,22 @@ class AsyncSandbox:
         it is hung up if the client stops reading its output without calling `detach`. Starting an `id` a second
         time returns the first process.
         """
-        process = AsyncProcess(self._client, self._path, id or new_id(), new_id() if attach else None)
+        id, viewer = id or new_id(), new_id() if attach else None
         size = {} if pty is True else dict(zip(("rows", "columns"), pty, strict=True)) if pty else None
-        start = _start_request(process.id, command, cwd, env, user, timeout)
-        start |= {"stdin": stdin, "pty": size, "viewer": process._viewer}
-        await self._client.call("POST", f"{self._path}/processes", start)
-        return process
+        start = _start_request(id, command, cwd, env, user, timeout) | {"stdin": stdin, "pty": size, "viewer": viewer}
+        await self._timeline.visit().call("POST", f"{self._path}/processes", start)
+        return AsyncProcess(self._timeline, self._path, id, viewer)
 
     async def process(self, id: str, *, attach: bool = False) -> AsyncProcess:
         """Finds a process again, by its id or a unique prefix of it."""
-        found = await self._client.call("GET", f"{self._path}/processes/{segment(id)}", query={"prefix": True})
-        return AsyncProcess(self._client, self._path, found["id"], new_id() if attach else None)
+        found = await self._timeline.visit().call(
+            "GET", f"{self._path}/processes/{segment(id)}", query={"prefix": True}
+        )
+        return AsyncProcess(self._timeline, self._path, found["id"], new_id() if attach else None)
 
     async def processes(self) -> _ProcessInfos:
         """Those that are running and the last thousand that ended, oldest first."""
-        found = await self._client.call("GET", f"{self._path}/processes")
+        found = await self._timeline.visit().call("GET", f"{self._path}/processes")
         return [from_json(ProcessInfo, each) for each in found["processes"]]
 
     async def __aenter__(self) -> Self:
@@ -184,15 +217,28 @@ class AsyncSandbox:
     def _hold(self, lease: float) -> None:
         self._renewing = self._renewing or keep_renewing(self._client.endpoint, self._path, lease)
 
+    def _see(self, described: dict[str, Any]) -> SandboxInfo:
+        self.last_seen = from_json(SandboxInfo, described)
+        self._timeline.generation = self.last_seen.generation
+        return self.last_seen
+
     @classmethod
     async def _create(cls, options: dict[str, Any]) -> Self:
-        client = cls._connect(Endpoint.find(options.pop("url", None), options.pop("token", None)))
-        request = {k: dict(v) if isinstance(v, Mapping) else v for k, v in options.items() if v is not None}
-        created = await client.call("POST", "/sandboxes", request, headers={"Idempotency-Key": new_id() + new_id()})
-        sandbox = cls(client, from_json(SandboxInfo, created))
-        if "lease" in request and sandbox.last_seen.lease:
+        client = cls._connect({"url": options.pop("url", None), "token": options.pop("token", None)})
+        request = options | {"snapshot": options.get("snapshot") and reference_to(options["snapshot"])}
+        return cls._made(client, await create(client, "/sandboxes", request), options)
+
+    @classmethod
+    def _made(cls, client: Client, described: dict[str, Any], options: Mapping[str, object]) -> Self:
+        sandbox = cls(client, from_json(SandboxInfo, described))
+        if options.get("lease") and sandbox.last_seen.lease:
             sandbox._hold(sandbox.last_seen.lease)
         return sandbox
+
+
+async def _fork(client: Client, path: str, count: int, options: ForkOptions) -> _Sandboxes:
+    made = await create(client, f"{path}/fork", {"count": count, **options})
+    return [AsyncSandbox._made(client, each, options) for each in made["sandboxes"]]
 
 
 def _start_request(

@@ -22,12 +22,17 @@ class KeyUsed(ConflictError):
 
 @dataclass
 class SandboxRecord:
-    """`fingerprint` is a hash of the request, to tell a retry from a reuse of `idempotency_key`."""
+    """`fingerprint` is a hash of the request, to tell a retry from a reuse of `idempotency_key`.
+
+    `paused_in` is the snapshot that holds it while it is paused, and `restore_key` the key of its last restore.
+    """
 
     info: SandboxInfo
     machine: str
     idempotency_key: str | None
     fingerprint: str
+    paused_in: str | None = None
+    restore_key: str | None = None
 
 
 def insert(connection: sa.Connection, record: SandboxRecord, message: str) -> None:
@@ -64,9 +69,11 @@ def add_event(connection: sa.Connection, info: SandboxInfo, type: str, message: 
     connection.execute(_INSERT_EVENT, row | {"occurred_at": datetime.now(UTC)})
 
 
-def with_key(connection: sa.Connection, project: str, key: str) -> SandboxRecord:
-    query = sandboxes.select().where(sandboxes.c.project == project, sandboxes.c.idempotency_key == key)
-    return _record(connection.execute(query).mappings().one())
+def with_keys(connection: sa.Connection, project: str, keys: list[str]) -> list[SandboxRecord]:
+    """In the order of the keys."""
+    query = sandboxes.select().where(sandboxes.c.project == project, sandboxes.c.idempotency_key.in_(keys))
+    found = {row["idempotency_key"]: _record(row) for row in connection.execute(query).mappings()}
+    return [found[key] for key in keys if key in found]
 
 
 def matching(connection: sa.Connection, project: str, name: str, prefix: str | None) -> list[SandboxRecord]:
@@ -119,4 +126,4 @@ def history(connection: sa.Connection, project: str, sandbox: str | None, cursor
 
 def _record(row: sa.RowMapping) -> SandboxRecord:
     info = SandboxInfo(**{name: row[name] for name in SandboxInfo.__annotations__})
-    return SandboxRecord(info, row["machine"], row["idempotency_key"], row["fingerprint"])
+    return SandboxRecord(info, **{name: row[name] for name in SandboxRecord.__annotations__ if name != "info"})

@@ -22,12 +22,13 @@ async def list_pools(request: Request) -> Response:
     return Json(PoolList(service(request).pools.describe(project(request))))
 
 
-@router.put("/{image}", response_model=PoolInfo)
-async def set_pool(request: Request, image: str, pool: SetPool) -> Response:
-    return Json(await service(request).pools.resize(project(request), image, pool.size))
+@router.put("/{source:path}", response_model=PoolInfo)
+async def set_pool(request: Request, source: str, pool: SetPool) -> Response:
+    """`source` is an image or a snapshot."""
+    return Json(await service(request).pools.resize(project(request), source, pool.size))
 
 
-@router.delete("/{image}", status_code=204)
-async def remove_pool(request: Request, image: str) -> Response:
-    await service(request).pools.resize(project(request), image, 0)
+@router.delete("/{source:path}", status_code=204)
+async def remove_pool(request: Request, source: str) -> Response:
+    await service(request).pools.resize(project(request), source, 0)
     return done()

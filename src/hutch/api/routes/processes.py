@@ -11,8 +11,8 @@ from ...guest.framing import BEAT_SECONDS, MEDIA_TYPE, OFFSET, Kind, frame
 from ...models.records import InputPosition, ProcessInfo, to_json
 from ...models.requests import ClientId, SendSignal, StartProcess, TerminalSize
 from ...sandboxes import processes
-from ..context import Offset, body, find, service
-from ..replies import BYTES_IN, Frames, Json, Stream, done
+from ..context import Offset, body, reach, service
+from ..replies import BYTES_IN, Frames, Json, JsonStream, done
 
 router = APIRouter(prefix="/sandboxes/{sandbox}", tags=["processes"])
 _JSON_OUTPUT = 1 << 20
@@ -30,31 +30,27 @@ class Execution(ProcessInfo):
     truncated: bool
 
 
-class _JsonStream(Stream):
-    media_type = Json.media_type
-
-
 @router.post("/exec", response_model=Execution, responses={200: {"content": {MEDIA_TYPE: {}}}})
 async def execute(request: Request, sandbox: str, start: StartProcess) -> Response:
     """Starts a process and follows it to its end: as frames if those are accepted, or else as one JSON object
     with the first megabyte of its output."""
-    found = await find(request, sandbox)
-    output = processes.execute(found, start)
+    found = await reach(request, sandbox)
+    output = processes.execute(found.channel, start)
     if MEDIA_TYPE not in request.headers.get("accept", ""):
-        return _JsonStream(_as_json(output))
+        return JsonStream(_as_json(output))
     return Frames(_as_frames(output, service(request).terminals.connected(found, str(start.id), start.viewer)))
 
 
 @router.post("/processes", status_code=201, response_model=ProcessInfo)
 async def start_process(request: Request, sandbox: str, start: StartProcess) -> Response:
-    info = await processes.start(found := await find(request, sandbox), start)
+    info = await processes.start(found := await reach(request, sandbox), start)
     service(request).terminals.expect(found, info.id, start.viewer)
     return Json(info, 201)
 
 
 @router.get("/processes", response_model=ProcessList)
 async def list_processes(request: Request, sandbox: str) -> Response:
-    return Json(ProcessList(await processes.describe_all(await find(request, sandbox))))
+    return Json(ProcessList(await processes.describe_all(await reach(request, sandbox))))
 
 
 @router.get("/processes/{process}", response_model=ProcessInfo)
@@ -66,7 +62,7 @@ async def get_process(
     prefix: bool = False,
 ) -> Response:
     """Waits up to `wait` seconds for it to end. With `prefix`, the start of an id is enough."""
-    return Json(await processes.describe(await find(request, sandbox), process, wait, prefix))
+    return Json(await processes.describe(await reach(request, sandbox), process, wait, prefix))
 
 
 @router.get("/processes/{process}/output", response_class=Frames)
@@ -78,7 +74,7 @@ async def read_output(
     follow: bool = True,
     viewer: ClientId | None = None,
 ) -> Response:
-    output = processes.output(found := await find(request, sandbox), process, offset, follow, viewer)
+    output = processes.output(found := await reach(request, sandbox), process, offset, follow, viewer)
     return Frames(_as_frames(output, service(request).terminals.connected(found, process, viewer)))
 
 
@@ -93,25 +89,25 @@ async def write_stdin(
 ) -> Response:
     """`offset` is where the body starts in all that `writer` sends, so a retry repeats nothing. If the reply's
     offset is short of the body's end, the process is not reading yet: send the rest again."""
-    return Json(await processes.write(await find(request, sandbox), process, body(request), writer, offset, close))
+    return Json(await processes.write(await reach(request, sandbox), process, body(request), writer, offset, close))
 
 
 @router.post("/processes/{process}/signal", status_code=204)
 async def send_signal(request: Request, sandbox: str, process: ClientId, send: SendSignal) -> Response:
     """Signals the process and all its descendants."""
-    await processes.signal(await find(request, sandbox), process, send)
+    await processes.signal(await reach(request, sandbox), process, send)
     return done()
 
 
 @router.put("/processes/{process}/size", status_code=204)
 async def resize_terminal(request: Request, sandbox: str, process: ClientId, size: TerminalSize) -> Response:
-    await processes.resize(await find(request, sandbox), process, size)
+    await processes.resize(await reach(request, sandbox), process, size)
     return done()
 
 
 @router.delete("/processes/{process}/viewers/{viewer}", status_code=204)
 async def detach_terminal(request: Request, sandbox: str, process: ClientId, viewer: ClientId) -> Response:
-    await service(request).terminals.detach(await find(request, sandbox), process, viewer)
+    await service(request).terminals.detach(await reach(request, sandbox), process, viewer)
     return done()
 
 

@@ -1,19 +1,20 @@
 """Sandboxes and their history."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
-from ...models.errors import InvalidError
 from ...models.records import Event, SandboxInfo
-from ...models.requests import MAX_OFFSET, CreateSandbox, Extend, RenewLease
-from ..context import find, project, service
+from ...models.requests import CreateSandbox, Extend, Fork, RenewLease, Restore, Resume
+from ..context import Cursor, IdempotencyKey, PageSize, TagFilter, find, project, service, tags_of
 from ..replies import Json, done
 
 router = APIRouter(tags=["sandboxes"])
-PageSize = Annotated[int, Query(ge=1, le=1000)]
-Cursor = Annotated[int | None, Query(ge=0, le=MAX_OFFSET)]
+
+
+@dataclass
+class SandboxList:
+    sandboxes: list[SandboxInfo]
 
 
 @dataclass
@@ -32,24 +33,22 @@ class EventPage:
 async def create_sandbox(
     request: Request,
     options: CreateSandbox | None = None,
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Returns when the sandbox is ready for a command. The status is 200 if it already existed."""
-    info, new = await service(request).lifecycle.create(project(request), options or CreateSandbox(), idempotency_key)
-    return Json(info, 201 if new else 200)
+    made, new = await service(request).lifecycle.create(project(request), options or CreateSandbox(), idempotency_key)
+    return Json(made.info, 201 if new else 200)
 
 
 @router.get("/sandboxes", response_model=SandboxPage)
 async def list_sandboxes(
     request: Request,
-    tag: Annotated[list[str], Query(max_length=64, default_factory=list, description="KEY=VALUE; all must match")],
+    tag: TagFilter,
     destroyed: bool = False,
     cursor: Cursor = None,
     limit: PageSize = 100,
 ) -> Response:
-    tags = {key: value for key, equals, value in (each.partition("=") for each in tag) if equals}
-    if len(tags) != len(set(tag)):
-        raise InvalidError("tag: must be KEY=VALUE, with each key once")
+    tags = tags_of(tag)
     return Json(SandboxPage(*await service(request).directory.page(project(request), tags, destroyed, cursor, limit)))
 
 
@@ -70,10 +69,41 @@ async def extend_sandbox(request: Request, sandbox: str, extension: Extend) -> R
     return Json(found.info)
 
 
+@router.post("/sandboxes/{sandbox}/pause", response_model=SandboxInfo)
+async def pause_sandbox(request: Request, sandbox: str) -> Response:
+    """Requests that are under way stand still until it is resumed."""
+    await service(request).pauses.pause(found := await find(request, sandbox), "request")
+    return Json(found.info)
+
+
+@router.post("/sandboxes/{sandbox}/resume", response_model=SandboxInfo)
+async def resume_sandbox(request: Request, sandbox: str, options: Resume | None = None) -> Response:
+    await service(request).pauses.resume(found := await find(request, sandbox), options.ttl if options else None)
+    return Json(found.info)
+
+
+@router.post("/sandboxes/{sandbox}/fork", status_code=201, response_model=SandboxList)
+async def fork_sandbox(
+    request: Request, sandbox: str, options: Fork | None = None, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Makes all the forks or none."""
+    forks = await service(request).forks.fork(await find(request, sandbox), options or Fork(), idempotency_key)
+    return Json(SandboxList(forks), 201)
+
+
+@router.post("/sandboxes/{sandbox}/restore", response_model=SandboxInfo)
+async def restore_sandbox(
+    request: Request, sandbox: str, restore: Restore, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Rewinds it to a snapshot in its history, after saving the state that it leaves."""
+    await service(request).rewinds.restore(found := await find(request, sandbox), restore.snapshot, idempotency_key)
+    return Json(found.info)
+
+
 @router.put("/sandboxes/{sandbox}/lease", status_code=204)
 async def renew_lease(request: Request, sandbox: str, renewal: RenewLease) -> Response:
     """The sandbox is destroyed unless this is called again in time."""
-    await service(request).lifecycle.renew_lease(await find(request, sandbox), renewal.lease)
+    await service(request).supervisor.renew_lease(await find(request, sandbox), renewal.lease)
     return done()
 
 

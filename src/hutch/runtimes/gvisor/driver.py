@@ -1,40 +1,52 @@
-"""Starts and watches gVisor sandboxes."""
+"""Starts, saves and watches gVisor sandboxes."""
 
+import asyncio
 import contextlib
-import json
+import errno
 import os
 import signal
-import subprocess
 from pathlib import Path
 
-from ...host import namespaces, programs
 from ...host.processes import HostProcess
 from ...models.errors import HostError
-from ..interface import Launch, Saved
-from .spec import describe
+from ..interface import Launch, Saved, time_to_move
+from . import control
+from .runsc import CRASH_LOG, Runsc
 
-_START_SECONDS = 60
-_CRASH_LOG = "crash.log"
 _REPORT_SIZE = 8 << 10
-# Joins each cgroup named before `--`, then becomes the command after it.
-_JOIN = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
-_FLAGS = [
-    # runsc's state stays in the machine's directory, by a path that is short enough for its control socket.
-    "--root=/proc/self/cwd",
-    f"--panic-log={_CRASH_LOG}",
-    "--ignore-cgroups",
-    "--network=sandbox",
-    "--qdisc=none",
-    # With no host files to reach, this only makes the sandbox run as `nobody` in a user namespace, not as root.
-    "--directfs=false",
-    "--net-disconnect-ok",
-]
 
 
 class GvisorInstance:
-    def __init__(self, process: HostProcess) -> None:
-        self._process = process
+    def __init__(self, runtime: "Gvisor", directory: Path, process: HostProcess) -> None:
+        self._build, self._directory, self._process = runtime.build, directory, process
+        self._runsc = Runsc(runtime.program, directory)
         self.saved: Saved = {"pid": process.pid, "started": process.started}
+
+    async def start(self, state: Path | None, console: int) -> None:
+        command = _restore(state) if state else ["start"]
+        await self._runsc.start(self._process.pid, command, console, _time_to_load(state))
+
+    async def save(self, into: Path, seconds: float) -> None:
+        try:
+            if self._build == control.KNOWN_BUILD:
+                await asyncio.wait_for(control.checkpoint(self._directory, into), seconds)
+            else:
+                await self._runsc.checkpoint(into, seconds)
+        except TimeoutError:
+            raise HostError(f"gVisor did not finish within {seconds:.0f} s") from None
+        except HostError as error:
+            if "no space left on device" in str(error):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
+
+    def disk_used(self, device: str) -> int:
+        """The overlay is one file with no name."""
+        number = os.stat(f"/dev/{device}").st_rdev
+        for descriptor in Path(f"/proc/{self._process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if (status := descriptor.stat()).st_dev == number:
+                    return status.st_blocks * 512
+        return 0
 
     def poll(self) -> bool:
         return not self._process.ends_within(0)
@@ -66,21 +78,26 @@ class GvisorInstance:
 class Gvisor:
     name = "gvisor"
 
-    def __init__(self, runsc: Path, build: str) -> None:
-        self.runsc, self.build = runsc, build
+    def __init__(self, program: Path, build: str) -> None:
+        self.program, self.build = program, build
 
-    async def start(self, launch: Launch, console: int) -> GvisorInstance:
-        await namespaces.in_new_thread(lambda: self._run(launch, console))
-        return GvisorInstance(HostProcess(int((launch.directory / "pid").read_text())))
+    def using(self, program: Path, build: str) -> "Gvisor":
+        return Gvisor(program, build)
 
-    def attach(self, saved: Saved) -> GvisorInstance | None:
+    async def start(self, launch: Launch, state: Path | None, console: int) -> GvisorInstance:
+        return await self._create(launch, _restore(state) if state else ["run", "--detach"], state, console)
+
+    async def prepare(self, launch: Launch, console: int) -> GvisorInstance:
+        return await self._create(launch, ["create"], None, console)
+
+    def attach(self, saved: Saved, directory: Path) -> GvisorInstance | None:
         try:
-            return GvisorInstance(HostProcess(saved["pid"], saved["started"]))
+            return GvisorInstance(self, directory, HostProcess(saved["pid"], saved["started"]))
         except ProcessLookupError:
             return None
 
     def crash_report(self, directory: Path) -> str:
-        if not (log := directory / _CRASH_LOG).exists():
+        if not (log := directory / CRASH_LOG).exists():
             return ""
         with log.open(errors="replace") as file:
             return file.read(_REPORT_SIZE)
@@ -89,45 +106,14 @@ class Gvisor:
         # gVisor crashes if it is refused a thread, so only the guest's own limit may ever be reached.
         return 8 * processes + 16 * (os.cpu_count() or 1) + 256
 
-    def _run(self, launch: Launch, console: int) -> None:
-        # gVisor's threads wake each other at every system call. Without preemption on wake-up, which this
-        # policy turns off and the sandbox inherits, starting a program takes a fifth to a third less time.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        namespaces.enter_network(launch.network_namespace)
-        namespaces.unshare(namespaces.MOUNT)
-        (disk := launch.directory / "disk").mkdir()
-        launch.mount_disk(disk)
-        _pass_namespace_check(launch.directory)
-        (launch.directory / "config.json").write_text(json.dumps(describe(launch, disk)))
-        run = [str(self.runsc), *_FLAGS, "run", "--detach", "--pid-file=pid", launch.id]
-        # A copy, because runsc hands its standard input over to the sandbox's user.
-        with open(os.memfd_create("agent"), "r+b") as agent:
-            agent.write(launch.agent)
-            agent.seek(0)
-            runsc = subprocess.Popen(
-                ["sh", "-c", _JOIN, "sh", *launch.cgroup.entrances(), "--", *run],
-                stdin=agent,
-                stdout=console,
-                stderr=console,
-                cwd=launch.directory,
-                env=programs.CLEAN_ENVIRONMENT,
-                start_new_session=True,
-            )
-        # Popen's own wait with a timeout polls, at up to 50 ms.
-        with runsc, contextlib.closing(HostProcess(runsc.pid)) as process:
-            if not process.ends_within(_START_SECONDS):
-                runsc.kill()
-                raise HostError(f"runsc did not finish within {_START_SECONDS} s")
-        if runsc.returncode:
-            raise HostError(f"runsc failed with exit code {runsc.returncode}")
+    async def _create(self, launch: Launch, command: list[str], state: Path | None, console: int) -> GvisorInstance:
+        pid = await Runsc(self.program, launch.directory).create(launch, command, console, _time_to_load(state))
+        return GvisorInstance(self, launch.directory, HostProcess(pid))
 
 
-def _pass_namespace_check(directory: Path) -> None:
-    """Older builds take a file that recent kernels show everywhere as a sign of the host's network namespace.
+def _restore(state: Path) -> list[str]:
+    return ["restore", "--detach", f"--image-path={state}"]
 
-    See google/gvisor#10704. The check is not needed, as this thread is always in a new namespace. The kernel
-    lets the sandbox mount its own /proc only if one with nothing hidden is in sight, hence the second one.
-    """
-    (proc := directory / "proc").mkdir()
-    namespaces.mount("proc", proc, "proc")
-    namespaces.mount("tmpfs", Path("/proc/sys/net/core"), "tmpfs", "size=4k")
+
+def _time_to_load(state: Path | None) -> float:
+    return time_to_move(sum(file.stat().st_size for file in state.iterdir()) if state else 0)

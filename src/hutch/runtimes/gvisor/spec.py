@@ -1,7 +1,6 @@
 """The OCI description of a sandbox. It mounts nothing of the host's, so gVisor starts no file server for it."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from ...guest.system import PRIVATE
@@ -17,12 +16,13 @@ _CAPABILITIES = [
         *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT", "SYS_ADMIN", "SYS_RESOURCE"),
     )
 ]
+DISK = "disk"
 _OPEN_FILES = 65536
 # When the whole host runs out of memory, its kernel should take a sandbox before anything else.
 _OOM_SCORE = 500
 
 
-def describe(launch: Launch, disk: Path) -> dict[str, Any]:
+def describe(launch: Launch) -> dict[str, Any]:
     arguments, environment = interpreter.command(PRIVATE)
     return {
         "ociVersion": "1.0.2",
@@ -36,11 +36,12 @@ def describe(launch: Launch, disk: Path) -> dict[str, Any]:
             "oomScoreAdj": _OOM_SCORE,
         },
         # runsc wants a directory here, though the annotations replace it.
-        "root": {"path": str(disk)},
+        "root": {"path": str(launch.directory / DISK)},
         "annotations": {
             "dev.gvisor.spec.rootfs.type": "erofs",
-            "dev.gvisor.spec.rootfs.source": str(launch.image.rootfs),
-            "dev.gvisor.spec.rootfs.overlay": f"dir={disk}",
+            "dev.gvisor.spec.rootfs.source": str(launch.rootfs),
+            # The same for every machine, since newer builds refuse to restore under another annotation.
+            "dev.gvisor.spec.rootfs.overlay": f"dir=/proc/self/cwd/{DISK}",
         },
         "linux": {
             "namespaces": [

@@ -1,0 +1,34 @@
+"""What the sandbox's own processes are doing."""
+
+import contextlib
+import os
+import socket
+import sys
+
+from .family import read_proc
+from .processes import Processes
+
+_LISTENING = "0A"
+
+
+def sample(processes: Processes) -> dict[str, object]:
+    """Their CPU time, and a number that changes whenever one starts, ends or writes output."""
+    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal() and name != "1")
+    ticks = 0
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            ticks += sum(map(int, read_proc(pid, "stat").rpartition(") ")[2].split()[11:15]))
+    written = sum(process.output.end for process in processes.all())
+    return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "mark": hash((*pids, written))}
+
+
+def bound_addresses() -> list[str]:
+    """The IPv4 addresses of the sockets that outlive a snapshot: listeners, and all that use UDP."""
+    found = set()
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        with contextlib.suppress(OSError):
+            for row in map(str.split, read_proc(1, f"net/{table}").splitlines()[1:]):
+                if table.startswith("udp") or row[3] == _LISTENING:
+                    last_word = int(row[1].partition(":")[0][-8:], 16)
+                    found.add(socket.inet_ntoa(last_word.to_bytes(4, sys.byteorder)))
+    return sorted(found)

@@ -1,0 +1,62 @@
+"""What differs from the image, as a tar stream.
+
+Each directory in it is listed in full, before its entries, so whatever it does not list was removed. An entry that is
+as it was in the image stands as a hard link to itself.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from .framing import CHUNK
+from .system import PRIVATE
+
+_BLOCK = 512
+
+
+def delta(since: int) -> Iterator[bytes]:
+    """`since` is in nanoseconds, between the making of the image and the first change to it."""
+    batch = bytearray()
+    for piece in _entries(since):
+        batch += piece
+        if len(batch) >= CHUNK:
+            yield bytes(batch)
+            batch.clear()
+    yield bytes(batch) + bytes(2 * _BLOCK)
+
+
+def _entries(since: int) -> Iterator[bytes]:
+    import tarfile  # Not at the top: it would slow every boot.
+
+    types = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
+    with open("/proc/self/mounts") as mounts:
+        foreign = {line.split()[1] for line in mounts} - {"/"} | {PRIVATE}
+    first_names: dict[tuple[int, int], str] = {}
+    pending = ["/"]
+    while pending:
+        path = pending.pop()
+        status = os.lstat(path)
+        entry = tarfile.TarInfo(f".{path}")
+        if not (kind := types.get(stat.S_IFMT(status.st_mode))):
+            continue
+        # The overlay copies a file up with all the directories above it, and that gives each a new change time.
+        if path in foreign or (status.st_ctime_ns < since and path != "/"):
+            entry.type, entry.linkname = tarfile.LNKTYPE, entry.name
+            yield entry.tobuf()
+            continue
+        entry.type, entry.mode, entry.uid, entry.gid = kind, stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+        entry.pax_headers = {"mtime": "{}.{:09}".format(*divmod(max(status.st_mtime_ns, 0), 10**9))}
+        if kind == tarfile.DIRTYPE:
+            pending += (os.path.join(path, name) for name in os.listdir(path))
+        elif kind == tarfile.SYMTYPE:
+            entry.linkname = os.readlink(path)
+        elif status.st_nlink > 1 and (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path:
+            entry.type, entry.linkname = tarfile.LNKTYPE, f".{first}"
+        else:
+            entry.size = status.st_size
+        yield entry.tobuf()
+        if entry.size:
+            with open(path, "rb", buffering=0) as file:
+                while data := file.read(min(entry.size, CHUNK)):
+                    yield data
+            yield bytes(-entry.size % _BLOCK)

@@ -1,0 +1,112 @@
+"""Images from registries and from archives."""
+
+import asyncio
+import base64
+import contextlib
+import ipaddress
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..host import packages
+from ..models.errors import BuildError, HostError, InvalidError
+from ..models.records import ImageInfo
+from ..models.references import image_name, split_registry
+from ..models.requests import Credentials, ImportImage, PullImage
+from .assembler import Report
+from .catalog import Config, Images, rootfs_name
+from .uploads import Uploads
+
+_SKOPEO = {"skopeo": "skopeo", "/etc/ssl/certs/ca-certificates.crt": "ca-certificates"}
+_RETRIES = "--retry-times=3"
+
+
+class Importer:
+    def __init__(self, images: Images, uploads: Uploads) -> None:
+        self._images, self._uploads, self._parts = images, uploads, images.parts
+
+    async def pull(self, project: str, request: PullImage, report: Report) -> ImageInfo:
+        """Its layers are downloaded only if they make a file system that is not here yet."""
+        name, source = request.name or request.reference, f"pulled from {request.reference}"
+        self._images.check_name(name)
+        if packages.missing(_SKOPEO):
+            await report("Installing skopeo\n")
+            await asyncio.to_thread(packages.require, _SKOPEO)
+        registry, path = split_registry(request.reference)
+        remote = f"docker://{registry}/{path}"
+        verify = f"tls-verify={str(not self._is_insecure(registry)).lower()}"
+        async with self._parts.workspace() as scratch:
+            await report(f"Pulling {request.reference}\n")
+            lines: list[str] = []
+
+            async def keep(line: str) -> None:
+                if len(lines) < 100_000 and not line.startswith("time="):
+                    lines.append(line)
+
+            inspect = ["inspect", "--config", _RETRIES, f"--{verify}", "--authfile=/dev/stdin", remote]
+            await self._skopeo(request, inspect, scratch, keep)
+            rootfs, config = self._understand(project, json.loads("".join(lines)))
+            with self._parts.holding(rootfs):
+                if self._parts[rootfs].exists():
+                    return await self._images.put(project, name, rootfs, config, source)
+            copy = ["copy", _RETRIES, f"--src-{verify}", "--authfile=/dev/stdin", "--remove-signatures"]
+            await self._skopeo(request, [*copy, remote, "oci:layout:pulled"], scratch, report)
+            return await self._convert(project, name, scratch / "layout", source, report)
+
+    async def load(self, project: str, request: ImportImage, report: Report) -> ImageInfo:
+        async with self._parts.workspace() as scratch:
+            archive = self._uploads.take(project, request.archive, scratch / "archive")
+            self._images.check_name(request.name or "")
+            return await self._convert(project, request.name, archive, "imported", report)
+
+    async def _convert(self, project: str, name: str | None, layout: Path, source: str, report: Report) -> ImageInfo:
+        draft = layout.with_name("rootfs")
+        made = await self._images.assembler.do("convert", layout.parent, report, layout=layout, image=draft)
+        if not (name := name or ((isinstance(made["name"], str) and image_name(made["name"])) or None)):
+            raise InvalidError("The archive does not name its image, so give it a name.")
+        rootfs, config = self._understand(project, made["config"])
+        with self._parts.holding(rootfs):
+            await asyncio.to_thread(self._parts.add, rootfs, draft)
+            return await self._images.put(project, name, rootfs, config, source)
+
+    def _understand(self, project: str, described: Any) -> tuple[str, Config]:
+        try:
+            own = described.get("config") or {}
+            env = {name: value for name, _, value in (each.partition("=") for each in own.get("Env") or [])}
+            config = Config.checked(
+                env=env, workdir=own.get("WorkingDir"), user=own.get("User"), shell=own.get("Shell")
+            )
+            layers = repr(described["rootfs"]["diff_ids"])
+        except (AttributeError, KeyError, TypeError) as error:
+            raise BuildError(f"The image's configuration is malformed: {error!r:.200}") from None
+        return rootfs_name(project, layers, config.settings.workdir, self._images.interpreter), config
+
+    def _is_insecure(self, registry: str) -> bool:
+        """As in Docker, a registry on loopback needs no TLS."""
+        host = re.sub(r":\d+$", "", registry).strip("[]")
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(host).is_loopback:
+                return True
+        return host == "localhost" or registry in self._images.settings.insecure_registries
+
+    async def _skopeo(self, request: PullImage, arguments: list[str], scratch: Path, take_line: Report) -> None:
+        """Its credentials come on standard input, so it uses none of the host's and shows none in its arguments."""
+        command = ["skopeo", "--insecure-policy", f"--tmpdir={scratch}", *arguments]
+
+        async def take(line: str) -> None:
+            if "level=fatal" not in line:
+                await take_line(line)
+
+        try:
+            await self._images.assembler.run(command, scratch, _auth_file(request.credentials), take)
+        except HostError as error:
+            why = re.sub(r'(?s).*level=fatal msg="(.*)"', r"\1", str(error)).replace('\\"', '"').replace("\\n", " ")
+            raise BuildError(f"Cannot pull {request.reference}: {why.strip():.1000}") from None
+
+
+def _auth_file(credentials: Mapping[str, Credentials]) -> str:
+    pairs = {host: os.fsencode(f"{login.username}:{login.password}") for host, login in credentials.items()}
+    return json.dumps({"auths": {host: {"auth": base64.b64encode(pair).decode()} for host, pair in pairs.items()}})

@@ -1,0 +1,104 @@
+"""Starts machines, a few at a time and only while the host has room."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from ..models.errors import HostError, HostFullError
+from ..telemetry.logs import log
+from .background import Background
+from .capacity import Capacity
+from .channel import CALL_SECONDS
+from .machine import Machine
+from .origin import Origin
+from .spares import Spares
+from .workshop import Workshop
+
+# Makes a machine somebody's, with so many seconds for its agent to answer. A HostError says that the machine is bad.
+Bind = Callable[[Machine, float], Awaitable[None]]
+_QUEUE_SECONDS = 60
+_RESTORE_ATTEMPTS = 3
+
+
+class Boots:
+    def __init__(self, workshop: Workshop, capacity: Capacity, spares: Spares, background: Background) -> None:
+        self.restores = self.fallbacks = 0
+        self.scratch_machines: set[Machine] = set()
+        self._workshop, self._capacity, self._spares, self._background = workshop, capacity, spares, background
+        self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
+        self._last_start = 0.0
+
+    async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
+        """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
+        guest = origin.guest
+        async with origin.opened(), self._turn(origin):
+            # No edition is a build's step, whose root file system is never wanted again.
+            wants_spare = origin.edition and not background and not (guest and guest.bound)
+            machine = self._spares.take(origin.recipe) if wants_spare else None
+            left = _RESTORE_ATTEMPTS if guest else 1 + bool(machine)
+            inherited = guest.bound if guest else []
+            self.restores += bool(guest)
+            while True:
+                try:
+                    machine = machine or Machine.new(self._workshop, origin.recipe, inherited)
+                    await machine.start(project, origin, background)
+                    return await bind_or_destroy(machine, bind, CALL_SECONDS)
+                except HostError as error:
+                    if not (left := left - 1):
+                        raise
+                    log.warning("a machine did not start; trying again", error=str(error)[:2000])
+                self.fallbacks += bool(guest) and left == _RESTORE_ATTEMPTS - 1
+                # gVisor cannot restore a UDP socket without its address, and the agent does not see them all.
+                machine, inherited = None, guest.addresses if guest else []
+
+    @contextlib.asynccontextmanager
+    async def scratch(self, project: str, origin: Origin, bind: Bind) -> AsyncIterator[Machine]:
+        """A machine for the daemon's own work, which has no record and ends with the block or with the daemon."""
+        await self._capacity.admit()
+        starting = self._background.start(self.start(project, origin, bind), must_finish=True)
+
+        async def clear_away() -> None:
+            try:
+                await asyncio.wait([starting])
+                if not starting.exception():
+                    self.scratch_machines.discard(starting.result())
+                    await starting.result().destroy()
+            finally:
+                self._capacity.release()
+
+        try:
+            self.scratch_machines.add(machine := await asyncio.shield(starting))
+            yield machine
+        finally:
+            await self._background.finish(clear_away())
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, origin: Origin) -> AsyncIterator[None]:
+        memory = origin.guest.held if origin.guest else 0
+        size = origin.snapshot.size if origin.snapshot and origin.guest else 0
+        # A large restore ahead of it takes longer than a boot.
+        while not await self._take_turn():
+            if asyncio.get_running_loop().time() - self._last_start > _QUEUE_SECONDS:
+                raise HostFullError("The host is busy starting other sandboxes. Try again later.")
+        try:
+            with self._capacity.promising(memory, max(size - memory, 0)):
+                yield
+        finally:
+            self._turns.release()
+
+    async def _take_turn(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._turns.acquire(), _QUEUE_SECONDS)
+            self._last_start = asyncio.get_running_loop().time()
+            return True
+        return False
+
+
+async def bind_or_destroy(machine: Machine, bind: Bind, seconds: float) -> Machine:
+    try:
+        await bind(machine, seconds)
+    except Exception:
+        await machine.destroy()
+        raise
+    return machine

@@ -1,0 +1,99 @@
+"""Forking: many sandboxes from one snapshot, which for a sandbox lasts only until they have all started."""
+
+import asyncio
+import contextlib
+import secrets
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+from ..models.errors import InvalidError
+from ..models.records import SandboxInfo
+from ..models.requests import MAX_TAGS, Fork
+from ..store import sandboxes as stored
+from ..store import snapshots as stored_snapshots
+from ..store.database import Database
+from .background import Background
+from .ledger import Ledger, check_replay, fingerprint
+from .lifecycle import Lifecycle, check_fit
+from .origin import Origin
+from .origins import Origins
+from .sandbox import Sandbox
+from .snapshots.capture import Capture
+from .snapshots.catalog import Catalog
+from .snapshots.snapshot import Snapshot
+
+
+class Forks:
+    def __init__(
+        self,
+        database: Database,
+        ledger: Ledger,
+        lifecycle: Lifecycle,
+        snapshots: Catalog,
+        capture: Capture,
+        origins: Origins,
+        background: Background,
+    ) -> None:
+        self._database, self._ledger, self._lifecycle = database, ledger, lifecycle
+        self._snapshots, self._capture, self._origins, self._background = snapshots, capture, origins, background
+        self._under_way: dict[tuple[str, str], asyncio.Task[list[SandboxInfo]]] = {}
+
+    async def fork(self, source: Sandbox | Snapshot, request: Fork, key: str | None) -> list[SandboxInfo]:
+        """All of them or none. A retry with the same `key` makes no others."""
+        ticket = source.info.project, key or secrets.token_hex(16)
+        while earlier := self._under_way.get(ticket):
+            await asyncio.wait([earlier])
+        self._under_way[ticket] = task = self._background.start(
+            self._fork(source, request, ticket[1]), must_finish=True
+        )
+        task.add_done_callback(lambda _: self._under_way.pop(ticket))
+        return await asyncio.shield(task)
+
+    async def _fork(self, source: Sandbox | Snapshot, request: Fork, key: str) -> list[SandboxInfo]:
+        project, mark = source.info.project, fingerprint(request, source.info.id)
+        # No header can hold a line break, so these are no create's keys.
+        keys = [f"{key}\n{number}" for number in range(request.count)]
+        earlier = await self._database.run(stored.with_keys, project, keys)
+        for record in earlier:
+            check_replay(record.fingerprint, mark)
+        if len(earlier) == request.count:
+            return [record.info for record in earlier]
+        for record in earlier:  # A crash cut that attempt short, and all must be of one moment.
+            await self._lifecycle.take_back(record)
+        async with contextlib.AsyncExitStack() as drafts:
+            if isinstance(source, Snapshot):
+                origin, forked_from = self._origins.of_snapshot(source), None
+                drafts.enter_context(self._snapshots.pinning(source.info.id))
+                await drafts.enter_async_context(origin.opened())
+            else:
+                request, forked_from = _inheriting(request, source.info), source.info.id
+                origin = await self._capture_moment(source, request, drafts)
+            infos = [replace(self._lifecycle.describe(project, origin, request), forked_from=forked_from) for _ in keys]
+            records = [stored.SandboxRecord(info, "", key, mark) for info, key in zip(infos, keys, strict=True)]
+            starts = (self._lifecycle.start(record, origin, request.env) for record in records)
+            outcomes = await asyncio.gather(*starts, return_exceptions=True)
+        if failure := next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None):
+            await asyncio.gather(*map(self._lifecycle.take_back, records))
+            raise failure
+        return [record.info for record in records]
+
+    async def _capture_moment(self, source: Sandbox, request: Fork, drafts: contextlib.AsyncExitStack) -> Origin:
+        """It stays in the lineage, as a snapshot that has been deleted."""
+        async with source.changing:
+            snapshot = await drafts.enter_async_context(self._capture.memory(source, "fork"))
+            check_fit(origin := self._origins.of_snapshot(snapshot), request.memory or source.info.memory)
+            drafts.enter_context(self._snapshots.pinning(snapshot.info.id))
+            moment = stored_snapshots.SnapshotRecord(replace(snapshot.info, size=0, deleted_at=datetime.now(UTC)), None)
+            insert, event = partial(stored_snapshots.insert, record=moment), ("forked", f"into {request.count}")
+            async with self._snapshots.writing:
+                await self._ledger.record(source, {"head": moment.info.id}, event, insert)
+                self._snapshots.add(Snapshot(moment))
+        return origin
+
+
+def _inheriting(request: Fork, source: SandboxInfo) -> Fork:
+    if len(tags := source.tags | request.tags) > MAX_TAGS:
+        raise InvalidError(f"tags: with those of the source, there are more than {MAX_TAGS}")
+    inherited = {name: getattr(request, name) or getattr(source, name) for name in ("ttl", "on_expiry", "idle_pause")}
+    return request.model_copy(update=inherited | {"tags": tags})

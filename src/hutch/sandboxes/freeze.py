@@ -1,0 +1,98 @@
+"""Saves a running guest without its callers losing a byte."""
+
+import contextlib
+from collections.abc import Callable
+from ipaddress import IPv4Address
+from pathlib import Path
+from types import NoneType
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from ..host.backoff import attempts
+from ..models.errors import HutchError, UnavailableError
+from ..network.hub import is_guest_address
+from ..runtimes.interface import time_to_move
+from ..telemetry.logs import log
+from .channel import CALL_SECONDS, Channel
+from .machine import Machine
+from .origin import Guest
+
+
+class _Frozen(BaseModel):
+    busy: bool
+    addresses: Annotated[list[IPv4Address], Field(max_length=100_000)]
+
+
+class Freeze:
+    """From `save` until `thaw`, the calls on a sandbox's channel stand still, and so do its agent's timeouts."""
+
+    def __init__(self, machine: Machine, calls: Channel) -> None:
+        assert machine.instance
+        self._machine, self._instance, self._calls = machine, machine.instance, calls
+        self._awake = contextlib.ExitStack()
+        self._frozen = False
+        self.size = machine.cgroup.memory_held() + machine.instance.disk_used(str(machine.manifest.disk_device))
+
+    async def save(self, into: Path) -> Guest:
+        """The guest's processes run on afterwards."""
+        machine, cgroup, manifest = self._machine, self._machine.cgroup, self._machine.manifest
+        self._frozen = True
+        self._awake.enter_context(machine.awake())
+        machine.port.hang_up(keep=1)
+        async with self._calls.suspending() as ports:
+            frozen = await machine.channel.call("freeze", {"ports": ports}, _Frozen, urgent=True)
+        await machine.memory.stop()
+        machine.port.hang_up()
+        addresses = [*manifest.inherited, manifest.link.guest_address]
+        bound = {str(address) for address in frozen.addresses if is_guest_address(address)}
+        guest = Guest(
+            key=machine.port.key,
+            busy=frozen.busy,
+            bound=[address for address in addresses if address in bound],
+            addresses=addresses,
+            limits=machine.allotment.limits,
+            held=cgroup.memory_held(),
+            heap=cgroup.anonymous_memory() - manifest.allowance,
+        )
+        machine.allotment.lift()
+        try:
+            await self._instance.save(into, time_to_move(self.size))
+        finally:
+            machine.port.hang_up()
+            with contextlib.suppress(OSError):  # It has died, or the host's disk is full.
+                machine.allotment.lower(guest.heap + manifest.allowance)
+                manifest.save(machine.directory)
+        return guest
+
+    def stop(self) -> None:
+        """For a guest that is not meant to get any further than what was saved."""
+        self._instance.doze()
+
+    async def thaw(self) -> None:
+        if not self._frozen:
+            return
+        self._frozen = False
+        with self._awake:
+            if self._machine.alive:
+                self._instance.wake()
+                self._machine.memory.start()
+                await thaw(self._machine, self._calls.suspended_ports)
+            if self._machine.alive:
+                await self._calls.resume(self._machine.port)
+
+
+async def thaw(
+    machine: Machine, ports: list[int], seconds: float = CALL_SECONDS, unless: Callable[[], bool] = lambda: False
+) -> None:
+    """Calls that were suspended and are not among `ports` end."""
+    async for _ in attempts(seconds, longest=1):
+        if unless():
+            continue
+        try:
+            return await machine.channel.call("thaw", {"ports": ports}, NoneType, urgent=True)
+        except HutchError as error:
+            if not isinstance(error, UnavailableError) or not machine.alive:
+                break
+    log.warning("an agent did not take the end of a snapshot", machine=machine.id)
+    return None

@@ -1,0 +1,82 @@
+"""Restoring a sandbox, in place, to a snapshot in its history."""
+
+import contextlib
+from functools import partial
+
+from ..models.errors import ConflictError, DamagedError, RewoundError
+from ..store import snapshots as stored
+from .background import Background
+from .ledger import Changes, Ledger
+from .lifecycle import Lifecycle, check_fit
+from .origins import Origins
+from .pauses import restarted_ttl
+from .sandbox import Sandbox
+from .snapshots.capture import Capture
+from .snapshots.catalog import Catalog
+from .snapshots.snapshot import Snapshot
+
+
+class Rewinds:
+    def __init__(
+        self,
+        kept: int,
+        ledger: Ledger,
+        lifecycle: Lifecycle,
+        snapshots: Catalog,
+        capture: Capture,
+        origins: Origins,
+        background: Background,
+    ) -> None:
+        self._kept, self._ledger, self._lifecycle = kept, ledger, lifecycle
+        self._snapshots, self._capture, self._origins, self._background = snapshots, capture, origins, background
+
+    async def restore(self, sandbox: Sandbox, reference: str, key: str | None) -> None:
+        """Of a running, paused or failed sandbox. A retry with the same `key` does nothing."""
+        await self._background.finish(self._restore(sandbox, reference, key))
+
+    async def _restore(self, sandbox: Sandbox, reference: str, key: str | None) -> None:
+        info = sandbox.info
+        async with sandbox.changing:
+            if key and key == sandbox.record.restore_key:
+                return
+            if info.state in ("starting", "destroyed"):
+                raise sandbox.not_running()
+            target = self._snapshots.find(info.project, reference)
+            if target.info.id not in self._snapshots.history_of(info):
+                advice = "Create a sandbox from it instead."
+                raise ConflictError(f"Snapshot {target.label} is not in the history of {sandbox.label}. {advice}")
+            paused_in = [self._snapshots[id] for id in [sandbox.record.paused_in] if id]
+            with self._snapshots.pinning(target.info.id, info.head):
+                await self._rewind(sandbox, target, key)
+        automatic = [s for s in self._snapshots if s.info.sandbox == info.id and s.info.taken_by == "restore"]
+        await self._snapshots.delete([*automatic[: -self._kept], *paused_in])
+
+    async def _rewind(self, sandbox: Sandbox, target: Snapshot, key: str | None) -> None:
+        info, origin = sandbox.info, self._origins.of_snapshot(target)
+        check_fit(origin, info.memory)
+        changes: Changes = {"head": target.info.id, "generation": info.generation + 1, "restore_key": key}
+        changes |= {"reason": None, "ended_at": None, "console": None, **restarted_ttl(sandbox)}
+        async with origin.opened(), contextlib.AsyncExitStack() as drafts:
+            left = await self._save_what_is_left(sandbox, drafts)
+            message = f"to {target.label}" + (f"; the state before is {left.info.id}" if left else "")
+            record = partial(stored.insert, record=left.record) if left else None
+            old = await self._lifecycle.move(sandbox, origin, changes, ("restored", message), record)
+            if left:
+                self._snapshots.add(left)
+            assert sandbox.machine
+            undone = f"Sandbox {sandbox.label} was restored to {target.label} while this request was under way."
+            sandbox.channel.interrupt(partial(RewoundError, undone))
+            await sandbox.channel.resume(sandbox.machine.port)
+            self._ledger.on_change(sandbox)
+        if old:
+            await old.destroy()
+
+    async def _save_what_is_left(self, sandbox: Sandbox, drafts: contextlib.AsyncExitStack) -> Snapshot | None:
+        if sandbox.info.state == "failed" or (sandbox.machine and not sandbox.machine.alive):
+            return None
+        try:
+            left = await drafts.enter_async_context(self._capture.memory(sandbox, "restore", leaving=True))
+        except DamagedError:  # What it was paused in is lost already, and a restore is the way out.
+            return None
+        await self._capture.seal(left)
+        return left

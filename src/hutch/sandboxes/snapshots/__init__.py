@@ -1,0 +1,1 @@
+"""Snapshots: their files, their records and their lineage."""

@@ -1,0 +1,80 @@
+"""Snapshots that callers ask for."""
+
+import contextlib
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from ...host import config
+from ...models.errors import ConflictError, QuotaError
+from ...models.records import SnapshotInfo
+from ...models.requests import TakeSnapshot
+from ...models.units import format_size
+from ...store import snapshots as stored
+from ..background import Background
+from ..ledger import Ledger, check_replay, fingerprint
+from ..sandbox import Sandbox
+from .capture import Capture
+from .catalog import Catalog
+from .snapshot import Snapshot
+
+
+class Taking:
+    def __init__(
+        self, settings: config.Snapshots, catalog: Catalog, capture: Capture, ledger: Ledger, background: Background
+    ) -> None:
+        self._settings, self._catalog, self._capture = settings, catalog, capture
+        self._ledger, self._background = ledger, background
+
+    async def take(self, sandbox: Sandbox, request: TakeSnapshot, key: str | None) -> tuple[SnapshotInfo, bool]:
+        """The snapshot, and whether it is new. A retry with the same `key` makes no other."""
+        return await self._background.finish(self._take(sandbox, request, key))
+
+    async def _take(self, sandbox: Sandbox, request: TakeSnapshot, key: str | None) -> tuple[SnapshotInfo, bool]:
+        project, mark = sandbox.info.project, fingerprint(request, sandbox.info.id)
+        async with sandbox.changing, contextlib.AsyncExitStack() as drafts:
+            for earlier in self._catalog.requested(project) if key else []:
+                if earlier.record.idempotency_key == key:
+                    check_replay(earlier.record.fingerprint, mark)
+                    return earlier.info, False
+            self._admit(project, request, 1)
+            snapshot = await drafts.enter_async_context(self._capture.memory(sandbox, "request"))
+            if request.files_only:
+                snapshot = await drafts.enter_async_context(self._capture.files(snapshot))
+            info = snapshot.info
+            self._admit(project, request, info.size)
+            await self._capture.seal(snapshot)
+            info.name, info.tags = request.name, request.tags
+            info.expires_at = info.created_at + timedelta(seconds=request.ttl) if request.ttl else None
+            snapshot.record.idempotency_key, snapshot.record.fingerprint = key, mark
+            async with self._catalog.writing:
+                await self._record(sandbox, snapshot, self._admit(project, request, info.size))
+        await self._catalog.announce()
+        return info, True
+
+    async def _record(self, sandbox: Sandbox, snapshot: Snapshot, replaced: Snapshot | None) -> None:
+        def write(connection: sa.Connection) -> None:
+            if replaced:
+                stored.update(connection, replaced.info.id, {"name": None})
+            stored.insert(connection, snapshot.record)
+
+        what = "files" if snapshot.info.files_only else "memory and files"
+        event = "snapshotted", f"{what} as {snapshot.label}, {format_size(snapshot.info.size)}"
+        await self._ledger.record(sandbox, {"head": snapshot.info.id}, event, write)
+        if replaced:
+            replaced.info.name = None
+        self._catalog.add(snapshot)
+
+    def _admit(self, project: str, request: TakeSnapshot, size: int) -> Snapshot | None:
+        """Raises unless there is room for `size` more. Returns the snapshot that has to give up its name."""
+        others, settings = self._catalog.requested(project), self._settings
+        advice = "Remove some with `hutch snapshot rm`, or raise `{}` under [snapshots]."
+        if len(others) >= settings.max_count:
+            raise QuotaError(f"There are already {len(others)} snapshots. {advice.format('max_count')}")
+        if (used := sum(other.info.size for other in others)) + size > settings.quota:
+            taken = f"Snapshots take {format_size(used)} of their quota of {format_size(settings.quota)}"
+            raise QuotaError(f"{taken}, which leaves no room for this one. {advice.format('quota')}")
+        holder = next((other for other in others if request.name and other.info.name == request.name), None)
+        if holder and not request.replace:
+            raise ConflictError(f"Snapshot {holder.info.id} has the name {request.name!r}. Remove it, or replace it.")
+        return holder

@@ -1,0 +1,60 @@
+"""Machines whose runtime is up but has no guest yet. Starting from one saves about half the time of a restore."""
+
+import asyncio
+
+from ..telemetry.logs import log
+from .background import Background
+from .machine import Machine
+from .origin import Recipe
+from .workshop import Workshop
+
+
+class Spares:
+    """A spare is tied to a root file system and a runtime, so they are kept for the pair that was last wanted."""
+
+    def __init__(self, workshop: Workshop, background: Background, size: int, recipe: Recipe) -> None:
+        self.ready: list[Machine] = []
+        self.size, self.recipe = size, recipe
+        self._workshop, self._background = workshop, background
+        self._preparing = 0
+
+    @property
+    def short(self) -> bool:
+        return sum(map(self._fits, self.ready)) + self._preparing < self.size
+
+    def take(self, recipe: Recipe) -> Machine | None:
+        self.recipe = recipe
+        if machine := next(filter(self._fits, self.ready), None):
+            self._remove(machine)
+        return machine
+
+    async def add(self) -> None:
+        self._preparing += 1
+        try:
+            await (machine := Machine.new(self._workshop, self.recipe)).prepare()
+        finally:
+            self._preparing -= 1
+
+        def died(how: str) -> None:
+            log.warning("a spare died", machine=machine.id, how=how)
+            self._discard(machine)
+
+        self.ready.append(machine)
+        machine.when_it_exits(died)
+        await self.trim(self.size)
+
+    async def trim(self, size: int) -> None:
+        surplus = sorted(self.ready, key=self._fits)[: max(len(self.ready) - size, 0)]
+        await asyncio.shield(asyncio.gather(*map(self._discard, surplus)))
+
+    def _fits(self, machine: Machine) -> bool:
+        has = machine.manifest.recipe
+        return (has.rootfs, has.runtime) == (self.recipe.rootfs, self.recipe.runtime)
+
+    def _remove(self, machine: Machine) -> None:
+        self.ready.remove(machine)
+        machine.when_it_exits(None)
+
+    def _discard(self, machine: Machine) -> asyncio.Task[None]:
+        self._remove(machine)
+        return self._background.start(machine.destroy(), must_finish=True)
