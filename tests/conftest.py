@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 from hypothesis import settings
 from support.daemon import Daemon
@@ -38,7 +40,7 @@ def own_daemon(monkeypatch, no_other_daemon):
     """Makes daemons with settings of the test's own. The SDK talks to the last one made."""
     daemons = []
 
-    def make(config="[pool]\nsize = 0\n", parent=None, start=True):
+    def make(config="[pool]\nsize = 0\nspares = 0\n", parent=None, start=True):
         daemons.append(daemon := Daemon(config, parent))
         monkeypatch.setenv("HUTCH_HOME", str(daemon.home))
         if start:
@@ -53,3 +55,15 @@ def own_daemon(monkeypatch, no_other_daemon):
 @pytest.fixture
 def sandbox(daemon):
     return Sandbox.create()
+
+
+@pytest.fixture
+def small_host_disk(tmp_path):
+    """It has about 850M left once a home has its own copy of the base image."""
+    image, mount = tmp_path / "image", tmp_path / "m"
+    mount.mkdir()
+    subprocess.run(["mkfs.ext4", "-q", "-m0", image, "1300M"], check=True)
+    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
+    yield mount
+    subprocess.run(["umount", "--lazy", mount], check=True)
+    image.unlink()

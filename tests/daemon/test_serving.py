@@ -32,10 +32,10 @@ def test_two_homes_do_not_disturb_each_other(own_daemon):
     assert first.cli("exec", "same", "echo", "here").stdout == "here\n"
 
 
-def test_shutdown_empties_the_pools_and_keeps_the_sandboxes(own_daemon):
+def test_shutdown_can_empty_the_pools_and_leave_the_sandboxes_running(own_daemon):
     daemon = own_daemon("")
     Sandbox.create(name="kept").files.write("file", "kept")
-    assert "still running: 1" in daemon.cli("shutdown").stderr
+    assert "still running: 1" in daemon.cli("shutdown", "--keep-running").stderr
     assert daemon.holdings()["directories"] == 1
     assert daemon.cli("exec", "kept", "cat", "file").stdout == "kept"
 

@@ -8,7 +8,9 @@ import pytest
 from hutch.guest.framing import HEADER, Kind, frame, json_frame
 from hutch.models.errors import GuestError, UnavailableError
 from hutch.models.records import ProcessInfo
-from hutch.sandboxes import channel
+from hutch.sandboxes import line
+from hutch.sandboxes.channel import Channel
+from hutch.sandboxes.port import Port
 
 
 def call_agent_that_replies(reply, monkeypatch):
@@ -23,8 +25,8 @@ def call_agent_that_replies(reply, monkeypatch):
 
     async def call():
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-            monkeypatch.setattr(channel, "AGENT_PORT", server.sockets[0].getsockname()[1])
-            agent = channel.Channel(make_socket, "127.0.0.1", "key")
+            monkeypatch.setattr(line, "AGENT_PORT", server.sockets[0].getsockname()[1])
+            agent = Channel(Port(make_socket, "127.0.0.1", "key"))
             try:
                 await agent.call("process", {}, ProcessInfo, seconds=0.3)
             finally:

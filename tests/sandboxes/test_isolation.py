@@ -49,7 +49,7 @@ def test_the_key_that_a_machine_booted_with_is_void_once_it_is_claimed(daemon, s
 import socket
 import sys
 from hutch.guest.framing import *
-agent = socket.create_connection(({environment["HUTCH_ADDRESS"]!r}, AGENT_PORT), 10)
+agent = socket.create_connection(({sandbox.run("hostname -I").stdout.strip()!r}, AGENT_PORT), 10)
 agent.sendall(json_frame(Kind.REQUEST, dict(key={environment["HUTCH_KEY"]!r}, call="ping", arguments={{}})))
 print(agent.recv(100))
 """

@@ -121,7 +121,7 @@ def test_with_takes_a_lease_and_destroys_at_the_end(daemon):
 def test_the_guest_knows_its_identity(daemon):
     sandbox = Sandbox.create(name="known", tags={"ключ": 'va"l$(ue)'})
     metadata = json.loads(sandbox.run("cat /run/hutch/metadata.json", user="user").stdout)
-    assert metadata == {"id": sandbox.id, "name": "known", "tags": {"ключ": 'va"l$(ue)'}}
+    assert metadata == {"id": sandbox.id, "name": "known", "tags": {"ключ": 'va"l$(ue)'}, "generation": 0}
     assert sandbox.run("hostname; hostname -i").stdout == f"{sandbox.id}\n127.0.1.1\n"
 
 

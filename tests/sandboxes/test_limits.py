@@ -1,6 +1,5 @@
 import errno
 import os
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,17 +74,6 @@ def test_a_full_disk_gives_enospc_and_recovers(daemon):
     assert neighbour.run("head -c 20M /dev/urandom >fits").exit_code == 0
     sandbox.files.remove("/tmp/fill")
     eventually(lambda: sandbox.run("head -c 20M /dev/urandom >again").exit_code == 0)
-
-
-@pytest.fixture
-def small_host_disk(tmp_path):
-    image, mount = tmp_path / "image", tmp_path / "m"
-    mount.mkdir()
-    subprocess.run(["mkfs.ext4", "-q", "-m0", image, "900M"], check=True)
-    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
-    yield mount
-    subprocess.run(["umount", "--lazy", mount], check=True)
-    image.unlink()
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_a_member_that_dies_is_replaced(daemon):
 
 @pytest.mark.slow
 def test_a_member_that_does_not_answer_is_never_handed_over(own_daemon):
-    daemon = own_daemon("[pool]\nsize = 1\n")
+    daemon = own_daemon("[pool]\nsize = 1\nspares = 0\n")
     Pools().set("base", 1, wait=True)
     (manifest,) = daemon.manifests().values()
     daemon.in_hub("ip", "link", "set", manifest["link"]["interface"], "down")
@@ -73,7 +73,7 @@ def test_a_pool_keeps_its_size_and_its_members_across_restarts(own_daemon):
 
 @pytest.mark.slow
 def test_members_of_an_older_edition_are_not_adopted(own_daemon):
-    daemon = own_daemon("[pool]\nsize = 1\n")
+    daemon = own_daemon("[pool]\nsize = 1\nspares = 0\n")
     Pools().set("base", 1, wait=True)
     daemon.kill()
     ((id, manifest),) = daemon.manifests().items()
@@ -95,5 +95,5 @@ def test_a_daemon_that_is_stopped_in_a_burst_stops_and_the_creates_carry_on(own_
 
 
 def test_a_pool_needs_an_image(daemon):
-    with pytest.raises(NotFoundError, match="no image 'absent'"):
+    with pytest.raises(NotFoundError, match="no image or snapshot 'absent'"):
         Pools().set("absent", 1)

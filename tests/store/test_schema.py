@@ -8,7 +8,7 @@ from alembic.operations import Operations
 
 from hutch.models.errors import HostError
 from hutch.store.database import Database
-from hutch.store.migrations.versions import v1_sandboxes
+from hutch.store.migrations.versions import v1_sandboxes, v2_snapshots
 from hutch.store.schema import metadata
 
 
@@ -23,6 +23,7 @@ def test_the_schema_suits_postgresql():
     context = MigrationContext.configure(dialect_name="postgresql", opts={"as_sql": True, "output_buffer": script})
     with Operations.context(context):
         v1_sandboxes.upgrade()
+        v2_snapshots.upgrade()
     assert "number BIGSERIAL" in script.getvalue()
     assert "(project, name) WHERE state <> 'destroyed'" in script.getvalue()
 

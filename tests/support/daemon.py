@@ -81,12 +81,16 @@ class Daemon:
     def manifest_of(self, sandbox):
         """Found by the address that the guest has."""
         address = sandbox.run("hostname -I").stdout.split()[0].split(".")
-        slot = (int(address[2]) * 256 + int(address[3])) // 4
+        slot = int(address[2]) * 256 + int(address[3]) - 1
         return next(manifest for manifest in self.manifests().values() if manifest["link"]["slot"] == slot)
 
     def pool_pids(self):
         unused = {path.parent.name for path in self.home.glob("machines/*/unused")}
-        return [manifest["instance"]["pid"] for id, manifest in self.manifests().items() if id in unused]
+        return [
+            manifest["instance"]["pid"]
+            for id, manifest in self.manifests().items()
+            if id in unused and manifest["edition"]
+        ]
 
     def in_hub(self, *command):
         nsenter = ["nsenter", f"--net={self.home}/network"]
@@ -96,6 +100,20 @@ class Daemon:
         while sandboxes := self.http.get("/sandboxes").json()["sandboxes"]:
             for sandbox in sandboxes:
                 self.http.delete(f"/sandboxes/{sandbox['id']}").raise_for_status()
+        for pool in self.http.get("/pools").json()["pools"]:
+            if pool["image"] != "base":
+                self.http.delete(f"/pools/{pool['image'] or pool['snapshot']}").raise_for_status()
+        for snapshot in self.http.get("/snapshots", params={"limit": 1000}).json()["snapshots"]:
+            self.http.delete(f"/snapshots/{snapshot['id']}")
+        for image in self.http.get("/images").json()["images"][:-1]:
+            self.http.delete(f"/images/{image['name']}").raise_for_status()
+
+    def debris(self):
+        """Files that belong to no listed snapshot or paused sandbox."""
+        kept = {each["id"] for each in self.http.get("/snapshots", params={"limit": 1000}).json()["snapshots"]}
+        others = [path.name for path in self.home.glob("snapshots/*") if path.name not in kept]
+        drafts = [path.name for path in self.home.glob("parts/.*")]
+        return drafts + (others if len(others) != self.status()["paused"] else [])
 
     def holdings(self):
         """How many there are of each thing that a machine has."""
@@ -115,11 +133,11 @@ class Daemon:
     def assert_holds_only_its_pool(self):
         def leaks():
             pools = self.http.get("/pools").json()["pools"]
-            expected = sum(pool["ready"] for pool in pools)
+            expected = sum(pool["ready"] for pool in pools) + self.status()["spares"]
             children = " ".join(map(_read, Path(f"/proc/{self.status()['pid']}/task").glob("*/children"))).split()
             zombies = [pid for pid in children if ") Z " in _read(Path(f"/proc/{pid}/stat"))]
             found = {name: count for name, count in self.holdings().items() if count != expected}
-            return found | ({"zombies": zombies} if zombies else {})
+            return found | {name: left for name, left in {"zombies": zombies, "files": self.debris()}.items() if left}
 
         try:
             eventually(lambda: not leaks())

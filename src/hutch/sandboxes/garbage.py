@@ -75,11 +75,8 @@ class Garbage:
     async def collect_parts(
         self, dry_run: bool = False, all_steps: bool = False, ignoring: list[Snapshot] | None = None
     ) -> list[Collected]:
-        spares = self._spares
-        if not dry_run and spares.recipe.rootfs not in self._needed([]):
-            spares.recipe = self._origins.of_image("", base.NAME).recipe
-        if not dry_run and any(spare.manifest.recipe.rootfs not in self._needed([]) for spare in spares.ready):
-            await spares.trim(0)
+        if not dry_run:
+            await self._spares.keep_only(self._needed([]), self._origins.of_image("", base.NAME).recipe)
             await self._snapshots.announce()
         needed, oldest = self._needed(ignoring or []), time.time() - self._images.settings.keep_build_steps
 
@@ -97,9 +94,8 @@ class Garbage:
         return found
 
     def _needed(self, ignoring: list[Snapshot]) -> set[str]:
-        spares = {spare.id for spare in self._spares.ready}
-        recipes = [manifest.recipe for id, manifest in self._workshop.manifests.items() if id not in spares]
-        needed = {self._workshop.runtime_part, self._spares.recipe.runtime, *self._images.parts_in_use()}
+        recipes = [manifest.recipe for manifest in self._workshop.manifests.values() if manifest.project]
+        needed = {self._workshop.runtime_part, *self._images.parts_in_use()}
         for snapshot in self._snapshots:
             if snapshot in ignoring:
                 continue

@@ -13,7 +13,7 @@ _NAME = "machine.json"
 
 
 class Manifest(BaseModel):
-    """Written before each thing that it names is acquired. A spare has no `edition`."""
+    """Written before each thing that it names is acquired. A spare has no `project`."""
 
     project: str = ""
     edition: str = ""

@@ -1,6 +1,7 @@
 """Machines whose runtime is up but has no guest yet. Starting from one saves about half the time of a restore."""
 
 import asyncio
+from collections.abc import Container
 
 from ..telemetry.logs import log
 from .background import Background
@@ -40,12 +41,21 @@ class Spares:
             self._discard(machine)
 
         self.ready.append(machine)
+        if not self._fits(machine):  # Its parts may have been collected meanwhile.
+            return await self._discard(machine)
         machine.when_it_exits(died)
-        await self.trim(self.size)
+        return await self.trim(self.size)
 
     async def trim(self, size: int) -> None:
         surplus = sorted(self.ready, key=self._fits)[: max(len(self.ready) - size, 0)]
         await asyncio.shield(asyncio.gather(*map(self._discard, surplus)))
+
+    async def keep_only(self, parts: Container[str], otherwise: Recipe) -> None:
+        """No spare is a reason to keep a part."""
+        if not _made_of(self.recipe, parts):
+            self.recipe = otherwise
+        stale = [machine for machine in self.ready if not _made_of(machine.manifest.recipe, parts)]
+        await asyncio.shield(asyncio.gather(*map(self._discard, stale)))
 
     def _fits(self, machine: Machine) -> bool:
         has = machine.manifest.recipe
@@ -58,3 +68,7 @@ class Spares:
     def _discard(self, machine: Machine) -> asyncio.Task[None]:
         self._remove(machine)
         return self._background.start(machine.destroy(), must_finish=True)
+
+
+def _made_of(recipe: Recipe, parts: Container[str]) -> bool:
+    return recipe.rootfs in parts and recipe.runtime in parts

@@ -18,7 +18,7 @@ from ...guest.framing import CHUNK
 from ...guest.tree import MAX_ENTRIES
 from ...host.disks import extents
 from ...models.errors import BuildError, DamagedError
-from .tree import Node, descendants, new_directory
+from .tree import LONGEST_NAME, Node, descendants, new_directory
 
 _BLOCK_BITS = 12
 _BLOCK = 1 << _BLOCK_BITS
@@ -34,6 +34,7 @@ _DIRENT = struct.Struct("<QHBx")
 _TYPES = {stat.S_IFREG: 1, stat.S_IFDIR: 2, stat.S_IFLNK: 7}
 _IS_EXTENDED, _TAIL_IS_INLINE, _SLOT = 1, 4, 32
 _PUNCH_HOLE_KEEP_SIZE = 3
+_WHITEOUT, _CHARACTER_DEVICE, _FILLER = Node(stat.S_IFCHR), 3, b"\xff\xff"
 _ZEROS = bytes(CHUNK)
 
 
@@ -81,7 +82,7 @@ class Erofs:
 
     def finish(self) -> None:
         """Writes the tree as it now stands."""
-        parents, links = {self.root: self.root}, Counter({self.root: 2})
+        parents, links = {self.root: self.root, _WHITEOUT: self.root}, Counter({self.root: 2, _WHITEOUT: 1})
         for count, (parent, _, node) in enumerate(descendants(self.root)):
             if count >= MAX_ENTRIES:
                 raise BuildError(f"The image has more than {MAX_ENTRIES} entries.")
@@ -95,7 +96,7 @@ class Erofs:
         for node, number in numbers.items():
             if node.is_directory:
                 self.store(node, _directory_blocks({b".": node, b"..": parents[node]} | node.children, numbers))
-            elif not node.is_file:
+            elif node.target:
                 self.store(node, [node.target])
             place = node.size, node.block if node.size else 0, number
             times = divmod(min(max(node.modified, 0), (1 << 63) - 1), 10**9)
@@ -160,22 +161,34 @@ class Erofs:
 
 
 def _directory_blocks(entries: dict[bytes, Node], numbers: dict[Node, int]) -> Iterator[bytes]:
+    """gVisor refuses a block whose last name and padding are together longer than a name may be.
+
+    Such a block ends in whiteouts, which no overlay shows. One more stands in its proper place, to be looked up.
+    """
+
     def block(names: list[bytes]) -> bytes:
         headers, offset = [], len(names) * _DIRENT.size
         for name in names:
-            headers.append(_DIRENT.pack(numbers[entries[name]], offset, _TYPES[stat.S_IFMT(entries[name].mode)]))
+            node = entries.get(name, _WHITEOUT)
+            headers.append(_DIRENT.pack(numbers[node], offset, _TYPES.get(stat.S_IFMT(node.mode), _CHARACTER_DEVICE)))
             offset += len(name)
         return b"".join(headers + names)
 
-    names: list[bytes] = []
-    used = 0
-    for name in sorted(entries):
-        if used + _DIRENT.size + len(name) > _BLOCK:
-            yield block(names).ljust(_BLOCK, b"\0")
-            names, used = [], 0
-        names.append(name)
-        used += _DIRENT.size + len(name)
-    yield block(names)
+    pending = sorted(entries, reverse=True)
+    while pending:
+        names, room = [], _BLOCK
+        while pending and room >= _DIRENT.size + len(pending[-1]):
+            names.append(pending.pop())
+            room -= _DIRENT.size + len(names[-1])
+        while pending and len(names[-1]) + room > LONGEST_NAME:
+            if room < _DIRENT.size + len(_FILLER):
+                pending.append(names.pop())
+                room += _DIRENT.size + len(pending[-1])
+            if pending[0] < _FILLER:
+                pending.insert(0, _FILLER)
+            names.append(_FILLER)
+            room -= _DIRENT.size + len(_FILLER)
+        yield block(names).ljust(_BLOCK if pending else 0, b"\0")
 
 
 def _directory_entries(data: bytes) -> Iterator[tuple[bytes, int, int]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ...guest.tree import MAX_DEPTH
 from ...models.errors import BuildError
 
-_LONGEST_NAME, _MOST_LINKS = 255, 40
+LONGEST_NAME, _MOST_LINKS = 255, 40
 Owner = tuple[int, int]
 
 
@@ -52,7 +52,7 @@ def directory(root: Node, path: bytes, owner: Owner = (0, 0)) -> Node:
 
 
 def checked(name: bytes) -> bytes:
-    if not 0 < len(name) <= _LONGEST_NAME or b"\0" in name:
+    if not 0 < len(name) <= LONGEST_NAME or b"\0" in name:
         raise BuildError(f"{shown(name)} cannot be a file's name.")
     return name
 
