@@ -21,7 +21,8 @@ def test_an_image_with_no_python_no_c_library_and_no_shell(load):
 
 
 def test_later_layers_replace_and_hide_and_the_result_is_a_sound_file_system(daemon, load):
-    many = [(f"many/{number:0{1 + number % 255}}", b"") for number in range(1000)]
+    many = [(f"many/{number:0{1 + number % 230}}", b"") for number in range(1000)]
+    many += [(f"many/{number:x<255}", b"") for number in range(100)]
     lower = tar(
         *(("d/gone", b""), ("d/replaced", b"old"), ("opaque/sub/old", b""), ("was-directory/file", b""), *many),
         *(

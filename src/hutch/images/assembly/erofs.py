@@ -9,9 +9,10 @@ import os
 import stat
 import struct
 import time
+from bisect import bisect_right, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 from ...guest.framing import CHUNK
@@ -34,7 +35,7 @@ _DIRENT = struct.Struct("<QHBx")
 _TYPES = {stat.S_IFREG: 1, stat.S_IFDIR: 2, stat.S_IFLNK: 7}
 _IS_EXTENDED, _TAIL_IS_INLINE, _SLOT = 1, 4, 32
 _PUNCH_HOLE_KEEP_SIZE = 3
-_WHITEOUT, _CHARACTER_DEVICE, _FILLER = Node(stat.S_IFCHR), 3, b"\xff\xff"
+_WHITEOUT, _CHARACTER_DEVICE = Node(stat.S_IFCHR), 3
 _ZEROS = bytes(CHUNK)
 
 
@@ -161,34 +162,38 @@ class Erofs:
 
 
 def _directory_blocks(entries: dict[bytes, Node], numbers: dict[Node, int]) -> Iterator[bytes]:
-    """gVisor refuses a block whose last name and padding are together longer than a name may be.
-
-    Such a block ends in whiteouts, which no overlay shows. One more stands in its proper place, to be looked up.
-    """
-
-    def block(names: list[bytes]) -> bytes:
+    pending = sorted(entries)
+    done = 0
+    while done < len(pending):
+        names = _next_block(pending[done : done + _BLOCK // _DIRENT.size])
+        done += sum(name in entries for name in names)
         headers, offset = [], len(names) * _DIRENT.size
         for name in names:
             node = entries.get(name, _WHITEOUT)
             headers.append(_DIRENT.pack(numbers[node], offset, _TYPES.get(stat.S_IFMT(node.mode), _CHARACTER_DEVICE)))
             offset += len(name)
-        return b"".join(headers + names)
+        yield b"".join(headers + names).ljust(_BLOCK if done < len(pending) else 0, b"\0")
 
-    pending = sorted(entries, reverse=True)
-    while pending:
-        names, room = [], _BLOCK
-        while pending and room >= _DIRENT.size + len(pending[-1]):
-            names.append(pending.pop())
-            room -= _DIRENT.size + len(names[-1])
-        while pending and len(names[-1]) + room > LONGEST_NAME:
-            if room < _DIRENT.size + len(_FILLER):
-                pending.append(names.pop())
-                room += _DIRENT.size + len(pending[-1])
-            if pending[0] < _FILLER:
-                pending.insert(0, _FILLER)
-            names.append(_FILLER)
-            room -= _DIRENT.size + len(_FILLER)
-        yield block(names).ljust(_BLOCK if pending else 0, b"\0")
+
+def _next_block(names: list[bytes]) -> list[bytes]:
+    """gVisor refuses a block whose last name and padding are together longer than a name may be.
+
+    Such a block is filled out with the names of whiteouts, which no overlay shows, and which sort between two others.
+    """
+    ends = list(accumulate(_DIRENT.size + len(name) for name in names))
+    most = bisect_right(ends, _BLOCK)
+    if most == len(names) or len(names[most - 1]) + _BLOCK - ends[most - 1] <= LONGEST_NAME:
+        return names[:most]
+    for count in range(most, 0, -1):
+        block, room = names[:count], _BLOCK - ends[count - 1]
+        shared = [(len(os.path.commonprefix(pair)), pair[0]) for pair in pairwise(names[: count + 1])]
+        stem = min((name[: size + 1] for size, name in shared if size < len(name)), key=len, default=b"." * _BLOCK)
+        while (size := min(room - _DIRENT.size, LONGEST_NAME)) > len(stem):
+            insort(block, stem.ljust(size, b"\xff"))
+            room -= _DIRENT.size + size
+        if len(block[-1]) + room <= LONGEST_NAME:
+            return block
+    return names[:most]
 
 
 def _directory_entries(data: bytes) -> Iterator[tuple[bytes, int, int]]:
