@@ -10,7 +10,7 @@ from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import footprint, starts, transfers
+from . import footprint, snapshots, starts, transfers
 from .baselines import PlainGvisor
 from .daemon import running_daemon
 
@@ -23,15 +23,18 @@ ROWS = {
     6: transfers.large_file,
     7: transfers.small_files,
     8: footprint.idle,
+    9: snapshots.snapshot,
+    10: snapshots.restore,
+    11: snapshots.fork,
 }
 
 parser = argparse.ArgumentParser("scripts/bench")
-parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="1 to 8; default: all")
+parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="1 to 11; default: all")
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
 parser.add_argument("--tcp", action="store_true", help="reach the daemon over TCP with a token, not its socket")
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are 1 to 8")
+    parser.error("the rows are 1 to 11")
 
 cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
 runsc, build = find_runsc(cache, setup)

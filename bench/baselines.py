@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -16,6 +17,7 @@ class PlainGvisor:
     def __init__(self, runsc: Path, rootfs: Path, scratch: Path) -> None:
         self._rootfs, self._scratch = rootfs, scratch
         self._runsc = [str(runsc), f"--root={scratch}/runsc", "--network=none", "--ignore-cgroups"]
+        self.state, self._restored = scratch / "state", []
         self._true = self._bundle("/bin/true")
         # The bindings have no other way to leave cgroups out.
         (wrapper := scratch / "runsc-without-cgroups").write_text(f'#!/bin/sh\nexec {runsc} --ignore-cgroups "$@"\n')
@@ -35,16 +37,33 @@ class PlainGvisor:
         return sandbox
 
     @contextlib.contextmanager
-    def running(self) -> Iterator["RunningGvisor"]:
+    def running(self, program: list[str] | None = None) -> Iterator["RunningGvisor"]:
+        """Once `program` has printed a line."""
         id = secrets.token_hex(8)
-        bundle = self._bundle("/bin/sh", "-c", "echo; exec sleep infinity")
+        self._last_bundle = bundle = self._bundle(*program or ("/bin/sh", "-c", "echo; exec sleep infinity"))
         command = [*self._runsc, "run", "--bundle", bundle, id]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
             process.stdout.readline()
             try:
-                yield RunningGvisor([*self._runsc, "exec", id])
+                yield RunningGvisor(self._runsc, id)
             finally:
                 subprocess.run([*self._runsc, "kill", id, "KILL"], check=True)
+
+    def restore(self, count: int) -> None:
+        """`runsc restore` of `state` and then `runsc exec /bin/true`, `count` at once."""
+
+        def one(id: str) -> None:
+            restore = ["restore", "--detach", "--bundle", self._last_bundle, "--image-path", self.state, id]
+            subprocess.run([*self._runsc, *restore], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True)
+            RunningGvisor(self._runsc, id).exec("/bin/true")
+
+        self._restored = [secrets.token_hex(8) for _ in range(count)]
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(one, self._restored))
+
+    def delete_restored(self) -> None:
+        for process in [subprocess.Popen([*self._runsc, "delete", "--force", id]) for id in self._restored]:
+            process.wait()
 
     def _bundle(self, *command: str) -> Path:
         (bundle := self._scratch / secrets.token_hex(4)).mkdir()
@@ -66,11 +85,15 @@ class PlainGvisor:
 
 
 class RunningGvisor:
-    def __init__(self, prefix: list[str]) -> None:
-        self.prefix = prefix
+    def __init__(self, runsc: list[str], id: str) -> None:
+        self._runsc, self._id = runsc, id
+
+    def checkpoint(self, into: Path) -> None:
+        options = ["--leave-running", "--compression=none", f"--image-path={into}"]
+        subprocess.run([*self._runsc, "checkpoint", *options, self._id], check=True)
 
     def exec(self, *command: str, stdin: IO[bytes] | int = subprocess.DEVNULL, stdout: IO[bytes] | None = None) -> None:
-        subprocess.run([*self.prefix, *command], stdin=stdin, stdout=stdout, check=True)
+        subprocess.run([*self._runsc, "exec", self._id, *command], stdin=stdin, stdout=stdout, check=True)
 
     def pipe_in(self, producer: list[str | Path], *command: str) -> None:
         with subprocess.Popen(producer, stdout=subprocess.PIPE) as source:

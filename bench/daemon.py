@@ -5,8 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from hutch.host.config import Pool
+from hutch.sdk.client import blocking_client
+from hutch.sdk.drive import drive
+from hutch.sdk.endpoint import Endpoint
 
 
 def _hutch(*arguments: str) -> bytes:
@@ -26,6 +32,11 @@ def running_daemon(home: Path, over_tcp: bool) -> Iterator[None]:
         os.environ.pop("HUTCH_URL", None)
         _hutch("rm", "--all")
         _hutch("shutdown")
+
+
+def await_spares() -> None:
+    while drive(blocking_client(Endpoint.find()).call("GET", "/status"))["spares"] < Pool().spares:
+        time.sleep(0.02)
 
 
 def daemon_pid() -> int:

@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support.daemon import HUTCH
 
 from hutch.cli.main import COMMANDS
 from hutch.host.config import Config
@@ -30,6 +31,17 @@ def test_the_http_pages_commands(daemon):
     script = first_block("docs/http.md", "sh").replace("/var/lib/hutch", str(daemon.home))
     script = script.replace("http://127.0.0.1:8122", daemon.status()["url"])
     assert '"stdout": "Python 3.' in subprocess.check_output(["bash", "-ec", script], env=daemon.env, text=True)
+
+
+def test_the_snapshot_pages_commands(daemon):
+    env = daemon.env | {"PATH": f"{Path(HUTCH).parent}:{daemon.env['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-ec", first_block("docs/snapshots.md", "sh")], env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.count("fork of box")) == (0, 3)
+    assert daemon.cli("exec", "box", "cat", "notes").stdout == "one\n"
+    undo = done.stderr.partition("To undo this: hutch ")[2].split()
+    assert (daemon.cli(*undo).returncode, daemon.cli("exec", "box", "cat", "notes").stdout) == (0, "one\ntwo\n")
 
 
 def test_the_documented_settings_are_the_defaults():

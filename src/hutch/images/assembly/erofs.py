@@ -186,14 +186,19 @@ def _next_block(names: list[bytes]) -> list[bytes]:
         return names[:most]
     for count in range(most, 0, -1):
         block, room = names[:count], _BLOCK - ends[count - 1]
-        shared = [(len(os.path.commonprefix(pair)), pair[0]) for pair in pairwise(names[: count + 1])]
-        stem = min((name[: size + 1] for size, name in shared if size < len(name)), key=len, default=b"." * _BLOCK)
-        while (size := min(room - _DIRENT.size, LONGEST_NAME)) > len(stem):
-            insort(block, stem.ljust(size, b"\xff"))
+        stem = min((_stem(*pair) for pair in pairwise(names[: count + 1])), key=len)
+        while (size := min(room - _DIRENT.size, LONGEST_NAME)) > len(stem) + 1:
+            insort(block, stem.ljust(size - 1, b"\xff") + bytes([255 - len(block) + count]))
             room -= _DIRENT.size + size
         if len(block[-1]) + room <= LONGEST_NAME:
             return block
     return names[:most]
+
+
+def _stem(name: bytes, following: bytes) -> bytes:
+    """The least of `name` that sets it apart. Followed by high bytes, it sorts between the two."""
+    differences = (index for index, (one, other) in enumerate(zip(name, following, strict=False)) if one != other)
+    return (name.ljust(_BLOCK, b"\0"))[: next(differences, _BLOCK) + 1]
 
 
 def _directory_entries(data: bytes) -> Iterator[tuple[bytes, int, int]]:
