@@ -54,6 +54,10 @@ class Cgroup(ABC):
         """Memory that is neither shared nor a file's: a runtime's own, since it keeps its guest's in a memfd."""
 
     @abstractmethod
+    def unwritten(self) -> int:
+        """What it has written to files that has yet to reach a disk."""
+
+    @abstractmethod
     def memory_alarms(self) -> AsyncIterator[None]:
         """Yields whenever the cgroup may be stalled at its memory limit."""
 
@@ -145,6 +149,9 @@ class CgroupV1(Cgroup):
     def anonymous_memory(self) -> int:
         return self._counters("memory.stat")["rss"]
 
+    def unwritten(self) -> int:
+        return self._counters("memory.stat")["dirty"]
+
     async def memory_alarms(self) -> AsyncIterator[None]:
         alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         try:
@@ -192,6 +199,9 @@ class CgroupV2(Cgroup):
 
     def anonymous_memory(self) -> int:
         return self._counters("memory.stat")["anon"]
+
+    def unwritten(self) -> int:
+        return self._counters("memory.stat")["file_dirty"]
 
     async def memory_alarms(self) -> AsyncIterator[None]:
         # The file signals a change with EPOLLPRI, which the event loop can wait for only through a nested epoll.
