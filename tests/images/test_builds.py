@@ -100,6 +100,26 @@ def test_a_build_with_stages_files_and_settings(daemon, load, tmp_path):
     ]
 
 
+def test_a_build_follows_dockers_finer_rules(load, tmp_path):
+    load(with_a_shell(tar(("etc/real", b"old"), link("etc/alias", "real"))), "parent")
+    dockerfile = """
+FROM parent AS one
+ARG V=1.2
+FROM one
+COPY web/package.json /app/web/
+COPY --chown=app . /app
+COPY << END /etc/alias
+new $V
+END
+USER app
+RUN --mount=type=cache,target=/cache,uid=500 mkdir /app/web/dist /cache/made
+"""
+    files = {"BZh.txt": "", "web/package.json": "", ".env": "", "prod.Dockerfile": dockerfile}
+    context = write(tmp_path / "context", files | {"prod.Dockerfile.dockerignore": ".env\nprod.*"})
+    Images().build("child", context, file=context / "prod.Dockerfile")
+    assert Sandbox.create(image="child").run("cat /etc/real; ls -A /app").stdout == "new 1.2\nBZh.txt\nweb\n"
+
+
 def test_steps_are_cached_until_what_they_depend_on_changes(daemon, tmp_path):
     draw = "RUN head -c 8 /dev/urandom >{}\n".format
     context = write(
@@ -137,12 +157,19 @@ def test_steps_are_cached_until_what_they_depend_on_changes(daemon, tmp_path):
         ("COPY --chown=absent file /", "line 2: The image's /etc/passwd has no 'absent'"),
         ("COPY file file /one", "line 2: With more than one source"),
         ("ADD http://127.0.0.1/file /", "line 2: Hutch does not download"),
+        (
+            "COPY --from=later file /\nFROM parent AS later\nCOPY --from=0 /x /",
+            "line 2: --from can name only an earlier",
+        ),
+        ("COPY --chown=99999999999 file /", "line 2: '99999999999' is no possible owner"),
+        ('RUN ["a\\u0000b"]', "line 2: command.*NUL"),
+        ("ADD cut.tar /", "line 2: An archive is cut short"),
         ("RUN --mount=type=secret,id=a true", "line 2: Hutch does not support RUN --mount"),
     ],
 )
 def test_a_failed_build_names_its_line_and_keeps_the_old_image(load, tmp_path, steps, message):
     before, said = load(with_a_shell(), "parent"), []
-    context = write(tmp_path / "context", {"file": ""})
+    context = write(tmp_path / "context", {"file": "", "cut.tar": tar(("a", b""), ("b", b""))[:600]})
     (context / "escape").symlink_to("/etc/passwd")
     with pytest.raises(BuildError, match=message):
         Images().build("parent", context, dockerfile=f"FROM parent\n{steps}", progress=said.append)

@@ -24,7 +24,14 @@ def test_later_layers_replace_and_hide_and_the_result_is_a_sound_file_system(dae
     many = [(f"many/{number:0{1 + number % 230}}", b"") for number in range(1000)]
     many += [(f"many/{number:x<255}", b"") for number in range(100)]
     lower = tar(
-        *(("d/gone", b""), ("d/replaced", b"old"), ("opaque/sub/old", b""), ("was-directory/file", b""), *many),
+        *(
+            ("d/gone", b""),
+            ("late/old", b""),
+            ("d/replaced", b"old"),
+            ("opaque/sub/old", b""),
+            ("was-directory/file", b""),
+            *many,
+        ),
         *(
             ("d/secret", b"s3cret" * 100_000),
             ("real/first", b"linked"),
@@ -39,13 +46,14 @@ def test_later_layers_replace_and_hide_and_the_result_is_a_sound_file_system(dae
     upper = tar(
         *(("d/.wh.gone", b""), ("d/.wh.secret", b""), ("d/replaced", b"new"), ("d/.wh.replaced", b"")),
         *(("opaque/sub/new", b""), ("opaque/.wh..wh..opq", b""), ("was-directory", b"file"), ("alias/third", b"")),
+        *(("late/new", b""), (".wh.late", b""), entry("null", tarfile.CHRTYPE), link("again", "null", tarfile.LNKTYPE)),
         ("zeros", bytes(3 << 20)),
     )
     before = set(daemon.home.glob("parts/*"))
     load(with_a_shell(lower, b"", upper))
     sandbox = Sandbox.create(image="loaded")
-    listing = sandbox.run("find d opaque real was-directory ! -type d", cwd="/").stdout.split()
-    expected = "d/owned d/replaced opaque/sub/new real/first real/second real/third was-directory"
+    listing = sandbox.run("find d late opaque real was-directory ! -type d", cwd="/").stdout.split()
+    expected = "d/owned d/replaced late/new opaque/sub/new real/first real/second real/third was-directory"
     assert sorted(listing) == expected.split()
     assert (
         sandbox.run("cat d/replaced; stat -c ' %h' real/second; stat -c '%u %g %a %Y' d/owned", cwd="/").stdout
@@ -71,7 +79,7 @@ def test_a_hostile_layer_writes_nothing_outside_the_image(load, tmp_path):
             link("relative", f"{up}{outside}"),
             ("relative/r", b"x"),
         ),
-        *(link("run", str(outside)), link(".hutch", str(outside)), link("etc/hosts", f"{outside}/victim")),
+        *(link("run", str(outside)), link(".hutch", str(outside)), link("etc/hosts", f"{outside}/dots")),
     )
     load(with_a_shell(layer, tar(("absolute/.wh.r", b""))))
     sandbox = Sandbox.create(image="loaded")

@@ -3,6 +3,7 @@ import json
 import subprocess
 
 import pytest
+from support.daemon import HUTCH
 from support.oci import MANIFEST, Image, digest, tar, with_a_shell
 
 from hutch import BuildError, ConflictError, Images, NotFoundError, Pools, Sandbox
@@ -124,3 +125,17 @@ def test_archives_as_skopeo_writes_them(daemon, registry, load, tmp_path):
         done = daemon.cli("image", "import", "-", input=(tmp_path / f"{kind}.gz").read_bytes(), text=False)
         assert done.stdout.decode() == f"acme/{kind}:2\n", done.stderr
         assert Sandbox.create(image=f"docker.io/acme/{kind}:2").files.read("/file") == b"content"
+
+
+def test_roots_own_logins_are_not_used(own_daemon, registry, tmp_path):
+    """The daemon gets a mount namespace in which root's home is the test's."""
+    reference, auth = registry.push("roots", Image(tar())), base64.b64encode(b"tester:made up").decode()
+    (tmp_path / ".docker").mkdir()
+    (tmp_path / ".docker/config.json").write_text(json.dumps({"auths": {registry.host: {"auth": auth}}}))
+    (tmp_path / "passwd").write_text(f"root:x:0:0::{tmp_path}:/bin/sh\n")
+    daemon = own_daemon(start=False)
+    script = 'mount --bind "$0" /etc/passwd && exec "$@"'
+    serve = ["unshare", "--mount", "sh", "-c", script, tmp_path / "passwd", HUTCH, "serve", "--detach"]
+    subprocess.run(serve, env=daemon.env, check=True)
+    with pytest.raises(BuildError, match=r"unauthorized|authentication required"):
+        Images().pull(reference)

@@ -1,8 +1,12 @@
+import base64
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hutch import BuildError, InvalidError
+from hutch.cli.docker_logins import docker_logins
 from hutch.images.dockerfile.parser import parse
 from hutch.images.dockerfile.words import Words
 from hutch.models.references import image_name
@@ -39,7 +43,7 @@ def test_what_is_no_images_name(written):
     ],
 )
 def test_words(written, words):
-    reader = Words({"A": "1 2", "EMPTY": ""}, "\\")
+    reader = Words("\\").with_variables({"A": "1 2", "EMPTY": ""})
     assert [reader.expand(word) for word in reader.split(written)] == words
 
 
@@ -71,7 +75,7 @@ def test_a_mistake_names_its_line(text, message):
 def test_any_text_is_parsed_or_refused(text):
     try:
         for instruction in parse(f"FROM a\nRUN {text}").stages[0]:
-            assert isinstance(Words({}, "\\").expand(instruction.text), str)
+            assert isinstance(Words("\\").expand(instruction.text), str)
     except BuildError as error:
         assert str(error)
 
@@ -82,3 +86,33 @@ def test_dockerignore():
     kept = ["src/build", "docs/notes.md", "README.md", "temp12", "vendor/keep/a.go"]
     assert [name for name in ignored + kept if rules.ignore(name)] == ignored
     assert [rules.may_keep_below(name) for name in ("vendor", "vendor/keep", "build")] == [True, True, False]
+
+
+def test_an_escaped_backslash_continues_nothing_and_a_shift_is_no_heredoc():
+    (stage,) = parse("FROM a\nENV A=x\\\\\nRUN echo $(( 1 << n ))").stages
+    assert [each.keyword for each in stage] == ["FROM", "ENV", "RUN"]
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize("piece", ['\\"', "'", "${", " ", "1", "<< ", "$(("])
+def test_a_long_line_is_read_in_one_pass(piece):
+    line = f"x{piece * (500_000 // len(piece))}."
+    (stage,) = parse(f"#a={line}\nFROM a\nRUN {line}").stages
+    assert Words("\\").split(stage[1].text)
+
+
+def test_variables_cannot_expand_without_bound():
+    words = Words("\\")
+    with pytest.raises(BuildError, match="too long"):
+        for _ in range(100):
+            words.with_variables({"A": "x" * 100_000}).expand("$A")
+
+
+def test_docker_hubs_login_is_not_its_refresh_token(tmp_path, monkeypatch):
+    saved = {"": b"me:password", "access-token": b"me:access", "refresh-token": b"me:refresh"}
+    auths = {
+        f"https://index.docker.io/v1/{path}": {"auth": base64.b64encode(pair).decode()} for path, pair in saved.items()
+    }
+    (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    assert docker_logins(lambda registry: True) == {"docker.io": ("me", "password")}

@@ -1,7 +1,7 @@
 import pytest
 from support.memory import remember, start_keeper
 
-from hutch import Images, Pools, Sandbox
+from hutch import BuildError, Images, Pools, Sandbox
 
 pytestmark = pytest.mark.slow
 CHANGES = r"""
@@ -12,12 +12,13 @@ head -c 3M /dev/urandom >random; truncate -s 5M sparse
 echo more >>/etc/debian_version; chmod 600 /etc/issue; rm /usr/bin/less; rm -r /usr/share/doc/git
 mv /usr/share/vim /opt/moved; rm -r /usr/share/perl5; mkdir /usr/share/perl5; touch /usr/share/perl5/only
 rm /etc/motd; mkdir /etc/motd; rm -r /var/log; echo file >/var/log; echo temporary >/tmp/file
+touch -d "1960-01-01 00:00:00" early; ln dangling same
 mkdir many; cd many; seq 1000 | xargs touch
 """
 DESCRIBE = r"""
 cd /; names='bin etc opt usr var tmp home root workspace'
 find $names -type d -printf '%p %m %U:%G\n' -o ! -name 'host*' -printf '%p %y %m %U:%G %s %T@ %l\n' | sort
-md5sum workspace/{random,sparse,new} etc/debian_version usr/bin/git; stat -c %h workspace/new
+md5sum workspace/{random,sparse,new} etc/debian_version usr/bin/git; stat -c %h workspace/{new,same}
 """
 
 
@@ -54,6 +55,14 @@ def test_the_files_are_of_one_moment_though_they_keep_changing(sandbox):
         ["python3", "-c", "import os\nwhile True: os.rename('a/token', 'z/token'); os.rename('z/token', 'a/token')"]
     )
     assert sandbox.snapshot(files_only=True).fork()[0].run("ls */token | wc -l").stdout == "1\n"
+
+
+def test_files_that_could_not_be_started_from_are_refused_at_once(sandbox):
+    sandbox.run("echo kept >file; mv /tmp /moved; ln -s tmp /tmp")
+    assert sandbox.snapshot(files_only=True).fork()[0].files.read("file") == b"kept\n"
+    sandbox.run(["mkdir", "-p", "d/" * 205])
+    with pytest.raises(BuildError, match="too deep"):
+        sandbox.snapshot(files_only=True)
 
 
 def test_a_snapshot_of_memory_is_saved_as_an_image_too(daemon, sandbox):

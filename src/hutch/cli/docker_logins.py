@@ -23,7 +23,9 @@ def docker_logins(wanted: Callable[[str], bool]) -> dict[str, tuple[str, str]]:
         config = json.loads(path.read_bytes())
         entries, helpers = config.get("auths", {}), config.get("credHelpers", {})
         for server in {**entries, **helpers}:
-            if not wanted(registry := split_registry(server.split("://")[-1] + "/")[0]):
+            # Keys with a longer path hold other things, such as the token that refreshes a login.
+            registry, path_there = split_registry(server.split("://")[-1] + "/")
+            if not wanted(registry) or path_there.strip("/") not in ("", "v1", "v2"):
                 continue
             if saved := entries.get(server, {}).get("auth"):
                 username, _, password = base64.b64decode(saved).decode().partition(":")

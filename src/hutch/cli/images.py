@@ -77,6 +77,7 @@ def build(parser: Parser, words: list[str]) -> None:
         options.name,
         options.context,
         dockerfile=dockerfile,
+        file=file,
         args=args,
         target=options.target,
         cache=not options.no_cache,

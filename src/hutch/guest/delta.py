@@ -45,13 +45,14 @@ def _entries(since: int) -> Iterator[bytes]:
             yield entry.tobuf()
             continue
         entry.type, entry.mode, entry.uid, entry.gid = kind, stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
-        entry.pax_headers = {"mtime": "{}.{:09}".format(*divmod(max(status.st_mtime_ns, 0), 10**9))}
+        sign, (seconds, rest) = "-" * (status.st_mtime_ns < 0), divmod(abs(status.st_mtime_ns), 10**9)
+        entry.pax_headers = {"mtime": f"{sign}{seconds}.{rest:09}"}
         if kind == tarfile.DIRTYPE:
             pending += (os.path.join(path, name) for name in os.listdir(path))
-        elif kind == tarfile.SYMTYPE:
-            entry.linkname = os.readlink(path)
         elif status.st_nlink > 1 and (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path:
             entry.type, entry.linkname = tarfile.LNKTYPE, f".{first}"
+        elif kind == tarfile.SYMTYPE:
+            entry.linkname = os.readlink(path)
         else:
             entry.size = status.st_size
         yield entry.tobuf()

@@ -55,11 +55,13 @@ def run(
 
 async def follow(command: Sequence[str], input: str, cwd: Path) -> AsyncGenerator[str, None]:
     """The lines that it prints, as they come. Closing this kills it. Raises as `run` does."""
+    # Or it would look root's home up, and read the settings and logins there.
+    env = CLEAN_ENVIRONMENT | {"HOME": str(cwd)}
     with open(os.memfd_create("input"), "r+") as given:
         given.write(input)
         given.seek(0)
         started = subprocess.Popen(
-            command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=cwd, env=CLEAN_ENVIRONMENT
+            command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=cwd, env=env
         )
     last: deque[str] = deque(maxlen=10)
     reader = asyncio.StreamReader(_LONGEST_LINE)

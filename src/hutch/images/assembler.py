@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..host import programs
-from ..models.errors import HostError, HostFullError, from_problem
+from ..models.errors import HostError, disk_full, from_problem
 
 Report = Callable[[str], Awaitable[None]]
 _MEMORY = 4 << 30
@@ -68,7 +68,7 @@ class Assembler:
                     await take_line(line)
         except TimeoutError:
             if full:
-                raise HostFullError("The host's disk is full. Free some with `hutch gc`.") from None
+                raise disk_full() from None
             raise HostError(f"Making the image took over {_SECONDS} s.") from None
         finally:
             timer.cancel()

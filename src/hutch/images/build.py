@@ -59,6 +59,7 @@ class Build:
         self._images, self._parts, self._importer, self._run_step = images, images.parts, importer, run_step
         self._project, self._request, self._workspace, self._report = project, request, workspace, report
         self._file = parse(request.dockerfile)
+        self._words = Words(self._file.escape)
         self._globals = dict(_PREDEFINED)
         self._stages: dict[int | str, Stage] = {}
         self._held = contextlib.ExitStack()
@@ -70,7 +71,7 @@ class Build:
             self._context.add({"action": "archive", "path": context})
         for instruction in self._file.preamble:
             with _at(instruction):
-                self._declare(instruction, self._globals, Words(self._globals, self._file.escape))
+                self._declare(instruction, self._globals, self._words.with_variables(self._globals))
         target = self._request.target
         if target and target.lower() not in self._names:
             raise BuildError(f"The Dockerfile has no stage {target!r}.")
@@ -81,7 +82,7 @@ class Build:
             self._held.enter_context(self._parts.holding(rootfs))
             if not self._parts[rootfs].exists():
                 await self._report("Writing the image\n")
-                await asyncio.to_thread(self._parts.add, rootfs, await stage.assemble())
+                await asyncio.to_thread(self._parts.add, rootfs, await stage.assemble(stage.config.settings.workdir))
             return await self._images.put(self._project, self._request.name, rootfs, stage.config, "built")
 
     async def _stage(self, index: int) -> Stage:
@@ -94,8 +95,9 @@ class Build:
                 with _at(instruction):
                     stage = await self._from(index, instruction)
             await self._report(f"[{label}{number}/{len(instructions)}] {instruction!s:.200}\n")
+            await asyncio.sleep(0)  # Most steps never wait, and other requests must not wait for them all.
             if number > 1 and instruction.keyword not in WITHOUT_EFFECT:
-                words = Words({"PATH": PATH} | stage.args | stage.config.env, self._file.escape)
+                words = self._words.with_variables({"PATH": PATH} | stage.args | stage.config.env)
                 with _at(instruction):
                     await getattr(self, f"_do_{instruction.keyword.lower()}")(index, stage, instruction, words)
         assert stage
@@ -103,13 +105,15 @@ class Build:
         return stage
 
     async def _from(self, index: int, instruction: Instruction) -> Stage:
-        words = Words(self._globals, self._file.escape)
+        words = self._words.with_variables(self._globals)
         if any(words.expand(value) != _PLATFORM for _, value in instruction.flags):
             raise BuildError(f"this host builds only for {_PLATFORM}.")
         if (reference := words.expand(words.split(instruction.text)[0])) == "scratch":
             return self._new_stage(None, "", Config())
         parent = await self._source(index, reference)
-        return self._new_stage(parent, parent.key, parent.config)
+        stage = self._new_stage(parent, parent.key, parent.config)
+        stage.args = dict(parent.args)
+        return stage
 
     async def _source(self, index: int, reference: str) -> Stage:
         """An earlier stage, or an image."""
@@ -155,8 +159,8 @@ class Build:
 
     async def _do_copy(self, index: int, stage: Stage, instruction: Instruction, words: Words) -> None:
         flags = {name: words.expand(value) for name, value in instruction.flags}
-        *sources, destination = instruction.as_list or words.split(instruction.text)
-        if not sources:
+        *sources, destination = instruction.as_list or words.split(instruction.without_heredocs) or [""]
+        if not destination or not (sources or instruction.heredocs):
             raise BuildError(f"{instruction.keyword} takes a source and a destination.")
         if "chmod" in flags and not re.fullmatch("0?[0-7]{3,4}", flags["chmod"]):
             raise BuildError("--chmod takes an octal mode, such as 755.")
@@ -167,14 +171,16 @@ class Build:
             text = words.expand(heredoc.text, quotes=False) if heredoc.expands else heredoc.text
             step: dict[str, object] = {"action": "write", "name": heredoc.name, "text": text, **common}
             stage.add(step | {"where": instruction.where}, step)
-        if not (patterns := [words.expand(source) for source in sources if not source.startswith("<<")]):
+        if not (patterns := [words.expand(source) for source in sources]):
             return
         if any(re.match(r"\w+://|git@", pattern) for pattern in patterns):
             raise BuildError("Hutch does not download for ADD. Put the file in the context.")
         if "from" in flags:
+            if (named := flags["from"].lower()) in (*self._names[index:], *map(str, range(index, len(self._names)))):
+                raise BuildError(f"--from can name only an earlier stage, and {named:.50} is none.")
             identity = (source := await self._source(index, flags["from"])).key
         else:
-            file = await (source := self._context).assemble(bootable=False)
+            file = await (source := self._context).assemble(None)
             identity = await self._images.assembler.do("fingerprint", self._workspace, source=file, patterns=patterns)
         step = {"action": "copy", "patterns": patterns, "unpack": instruction.keyword == "ADD", **common}
         stage.add(step | {"source": source, "where": instruction.where}, step, identity)
@@ -183,9 +189,12 @@ class Build:
 
     async def _do_run(self, index: int, stage: Stage, instruction: Instruction, words: Words) -> None:
         for name, value in instruction.flags:
-            if (name, value) not in (("network", "none"), ("network", "default")) and "type=cache" not in value.split(
-                ","
-            ):
+            options = dict(option.partition("=")[::2] for option in words.expand(value).split(","))
+            if name == "mount" and options.get("type") == "cache" and "from" not in options:
+                path = _within(stage, options.get("target") or options.get("dst") or options.get("destination") or "")
+                step = {"action": "mkdir", "path": path, "owner": f"{options.get('uid', 0)}:{options.get('gid', 0)}"}
+                stage.add({**step, "where": instruction.where}, step)
+            elif (name, value) not in (("network", "none"), ("network", "default")):
                 raise BuildError(f"Hutch does not support RUN --{name}={value:.100}.")
         config, source, script = stage.config, instruction.source, None
         if len(instruction.heredocs) == 1 and re.fullmatch(r"<<-?\s*\S+", instruction.text):

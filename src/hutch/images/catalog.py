@@ -160,6 +160,9 @@ class Images:
                         await asyncio.to_thread(self.parts.add, name, scratch / name)
             yield
 
+    async def check_delta(self, parent: str, delta: Path) -> None:
+        await self.assembler.do("check", delta.parent, parent=self.parts[parent], delta=delta)
+
     def _describe(self, project: str, name: str, rootfs: str, made: Config, source: str) -> Image:
         size, id = self.parts[rootfs].stat().st_blocks * 512, content_key(rootfs, made.model_dump_json())
         info = ImageInfo(name, id, size, source, datetime.now(UTC), **vars(made.settings))

@@ -29,8 +29,8 @@ class Stage:
             return await self.assemble()
         return self._parent if isinstance(self._parent, Path) else await self._parent.as_source()
 
-    async def assemble(self, bootable: bool = True) -> Path:
-        """Its files in a file of its own."""
+    async def assemble(self, workdir: str | None = "/") -> Path:
+        """Its files in a file of its own. With a `workdir`, which is made if it is missing, they are fit to boot."""
         if self._steps or not self._file.exists():
             parent = None if self._file.exists() else self._parent
             steps = [{name: await _path(value) for name, value in step.items()} for step in self._steps]
@@ -40,7 +40,7 @@ class Stage:
                 image=self._file,
                 parent=await _path(parent),
                 steps=steps,
-                workdir=self.config.settings.workdir if bootable else None,
+                workdir=workdir,
                 new_interpreter=False,
             )
             self._steps.clear()

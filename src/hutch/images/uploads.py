@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Callable
 from pathlib import Path
 
 from ..host.parts import Parts
-from ..models.errors import HostFullError, NotFoundError, TooLargeError
+from ..models.errors import NotFoundError, TooLargeError, disk_full
 from ..models.units import format_size
 
 _KEPT_SECONDS = 600
@@ -27,7 +27,7 @@ class Uploads:
                     if file.tell() + len(data) > self._max_size:
                         raise TooLargeError(f"The upload is over the limit of {format_size(self._max_size)}.")
                     if self._disk_spare() < len(data):
-                        raise HostFullError("The host's disk is full. Free some with `hutch gc`.")
+                        raise disk_full()
                     await asyncio.to_thread(file.write, data)
         except BaseException:
             path.unlink(missing_ok=True)

@@ -152,6 +152,10 @@ _KINDS: list[type[HutchError]] = [
 _BY_CODE = {kind.code: kind for kind in _KINDS}
 
 
+def disk_full() -> HostFullError:
+    return HostFullError("The host's disk is full. Free some with `hutch snapshot rm` or `hutch gc`.")
+
+
 def file_error(number: int | None, message: str | None, path: str | None) -> FileError:
     return _FILE_ERRORS.get(number, FileError)(number, message, path)
 

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator
 from functools import partial
 from types import NoneType
 
+from pydantic import ValidationError
+
 from ..guest.framing import OFFSET, Kind
 from ..images.assembler import Report
 from ..images.build import Build, Step
@@ -16,7 +18,7 @@ from ..images.importing import Importer
 from ..images.uploads import Uploads
 from ..models.errors import BuildError, ConflictError, FileError, GuestError, HutchError, InvalidError, UnavailableError
 from ..models.records import ImageInfo, ProcessInfo
-from ..models.requests import BuildImage, SaveImage, StartProcess
+from ..models.requests import BuildImage, SaveImage, StartProcess, explain
 from ..models.units import format_duration, format_size
 from . import processes
 from .boots import Boots
@@ -105,9 +107,10 @@ class Builds:
 
         if step.script:
             await machine.channel.call("write", {"path": _SCRIPT, "mode": 0o755, "user": None}, NoneType, body=script())
-        start = StartProcess.model_construct(
-            command=step.command or [_SCRIPT], timeout=self._images.settings.step_timeout
-        )
+        try:
+            start = StartProcess(command=step.command or [_SCRIPT], timeout=self._images.settings.step_timeout)
+        except ValidationError as error:
+            raise BuildError(explain(error.errors())) from None
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         async with contextlib.aclosing(processes.execute(machine.channel, start)) as output:
             async for item in output:

@@ -7,7 +7,7 @@ from types import NoneType
 
 from ..guest.framing import Kind
 from ..host.parts import Parts
-from ..models.errors import HostFullError, HutchError, TooLargeError, UnavailableError
+from ..models.errors import HutchError, TooLargeError, UnavailableError, disk_full
 from ..models.requests import Environment
 from ..models.units import format_size
 from ..runtimes.interface import time_to_move
@@ -45,7 +45,7 @@ async def receive_delta(machine: Machine, parts: Parts, capacity: Capacity, into
                         hint = "A sparse file counts with its holes."
                         raise TooLargeError(f"The sandbox's files come to over {format_size(limit)}. {hint}")
                     if capacity.disk_spare() < len(payload):
-                        raise HostFullError("The host's disk is full. Free some with `hutch gc`.")
+                        raise disk_full()
                     await asyncio.to_thread(file.write, payload)
                     deadline.reschedule(started + _QUIET_SECONDS + time_to_move(file.tell()))
     except TimeoutError:

@@ -60,7 +60,7 @@ class Sandboxes:
         snapshots.changed.append(pools.refresh)
 
         ledger = Ledger(database, background)
-        capture = Capture(workshop, snapshots, origins, self.boots, capacity)
+        capture = Capture(images, snapshots, origins, self.boots, capacity)
         self.lifecycle = lifecycle = Lifecycle(
             workshop, database, ledger, directory, snapshots, origins, pools, capacity, background
         )

@@ -21,10 +21,10 @@ def read_text(path: str) -> str:
         raise InvalidError(f"{path} is not in UTF-8; save it again in that encoding.") from None
 
 
-def pack_context(directory: str) -> IO[bytes]:
-    """A temporary tar file of all that .dockerignore leaves in."""
-    ignore_file = os.path.join(directory, ".dockerignore")
-    rules = Rules(read_text(ignore_file) if os.path.exists(ignore_file) else "")
+def pack_context(directory: str, dockerfile: str) -> IO[bytes]:
+    """A temporary tar file of all that .dockerignore leaves in. One that is the Dockerfile's own comes first."""
+    candidates = f"{dockerfile}.dockerignore", os.path.join(directory, ".dockerignore")
+    rules = Rules(next(map(read_text, filter(os.path.exists, candidates)), ""))
     file = tempfile.TemporaryFile()  # noqa: SIM115
     with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
         pending = sorted(os.listdir(directory), reverse=True)

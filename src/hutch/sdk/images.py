@@ -64,6 +64,7 @@ class AsyncImages(Connected):
         context: Path | None = None,
         *,
         dockerfile: str | None = None,
+        file: Path | None = None,
         args: Mapping[str, str] | None = None,
         target: str | None = None,
         cache: bool = True,
@@ -73,19 +74,21 @@ class AsyncImages(Connected):
         disk: int | str | None = None,
         progress: Progress | None = None,
     ) -> ImageInfo:
-        """`context` is a local directory, and `dockerfile` is text: by default that of the context's Dockerfile."""
+        """`context` is a local directory. `dockerfile` is text: by default that of `file`, or of its Dockerfile."""
         from .build_context import pack_context, read_text  # Not at the top: it would slow every command.
 
         request: dict[str, object] = {"name": image_name(name), "args": dict(args or {}), "target": target}
         request |= {"cache": cache, "pull": pull, "credentials": _logins(credentials), "memory": memory, "disk": disk}
-        if context is None:
-            if dockerfile is None:
-                raise InvalidError("Give a context with a Dockerfile in it, or the text of one.")
-            return await make_image(self._client, "build", request | {"dockerfile": dockerfile}, progress)
+        if file is None and context is not None:
+            file = os.path.join(context, "Dockerfile")
         with local_errors(InvalidError):
-            request["dockerfile"] = read_text(os.path.join(context, "Dockerfile")) if dockerfile is None else dockerfile
-            with await self._client.transport.offload(partial(pack_context, os.fspath(context))) as file:
-                return await make_image(self._client, "build", request, progress, ("context", file))
+            if dockerfile is None and file is None:
+                raise InvalidError("Give a context with a Dockerfile in it, or the text of one.")
+            request["dockerfile"] = read_text(str(file)) if dockerfile is None else dockerfile
+            if context is None:
+                return await make_image(self._client, "build", request, progress)
+            with await self._client.transport.offload(partial(pack_context, os.fspath(context), str(file))) as packed:
+                return await make_image(self._client, "build", request, progress, ("context", packed))
 
     async def remove(self, name: str) -> None:
         """Sandboxes and snapshots that were made from it are not affected."""

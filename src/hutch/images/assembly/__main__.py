@@ -13,10 +13,10 @@ from typing import Any
 
 import zstandard
 
-from ...models.errors import BuildError, HostError, HostFullError, HutchError
+from ...models.errors import BuildError, HostError, HutchError, disk_full
 from . import tree
-from .copying import Copy, find_owner, fingerprint
-from .erofs import Erofs
+from .copying import Copy, find_owner, fingerprint, landing
+from .erofs import Erofs, Outline
 from .furnishing import furnish
 from .layers import apply_archive, apply_delta, apply_layer
 from .layout import Layout
@@ -61,6 +61,14 @@ class Job:
             furnish(made, self._base, workdir, new_interpreter)
         made.finish()
 
+    def check(self, parent: str, delta: str) -> None:
+        """Fails if `assemble` would."""
+        self._delta(outline := Outline(Path(parent)), delta)
+        furnish(outline, self._base, "/", False)
+        outline.finish()
+        if outline.size > self._limit:
+            raise OSError(errno.EFBIG, "too large")
+
     def fingerprint(self, source: str, patterns: list[str]) -> str:
         return fingerprint(Erofs(Path(source)), patterns)
 
@@ -79,9 +87,7 @@ class Job:
         copy.matches(patterns, to, self._limit * unpack)
 
     def _write(self, image: Erofs, name: str, text: str, to: str, owner: str, mode: int | None) -> None:
-        existing = tree.find(image.root, path := os.fsencode(to))
-        into = to.endswith("/") or (existing and existing.is_directory)
-        above, last = (path, os.fsencode(name)) if into else os.path.split(path)
+        above, last = landing(image, os.fsencode(to), os.fsencode(name))
         ids = find_owner(image, owner or "0")
         file = image.store(tree.Node(stat.S_IFREG | (0o644 if mode is None else mode), *ids), [os.fsencode(text)])
         tree.directory(image.root, above, ids).children[tree.checked(last)] = file
@@ -102,7 +108,7 @@ def _explain(error: Exception) -> HutchError:
         if error.errno == errno.EFBIG:
             return BuildError("The image is over `max_size`, which is set under [images].")
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        return HostFullError("The host's disk is full.") if full else HostError(f"The image cannot be made: {error}")
+        return disk_full() if full else HostError(f"The image cannot be made: {error}")
     return BuildError(f"The image or one of its layers is malformed: {error!r:.300}")
 
 

@@ -28,15 +28,13 @@ class Copy:
     def matches(self, patterns: list[str], destination: str, unpack_limit: int = 0) -> None:
         """With an `unpack_limit`, an archive is unpacked instead."""
         found, path = list(_matches(self._source, patterns)), os.fsencode(destination)
-        existing = tree.find(self._image.root, path)
-        into = path.endswith(b"/") or bool(existing and existing.is_directory)
-        if len(found) > 1 and not into:
+        if len(found) > 1 and not _is_directory(self._image, path):
             raise BuildError("With more than one source, the destination must be a directory and end with /.")
         for name, node in found:
             if node.is_directory:
                 self.merge(node, path)
             elif not (unpack_limit and self._unpacked(node, path, unpack_limit)):
-                above, name = (path, name) if into else posixpath.split(path)
+                above, name = landing(self._image, path, name)
                 self._put(node, self._directory(above), name)
 
     def merge(self, top: Node, path: bytes) -> None:
@@ -46,6 +44,8 @@ class Copy:
             into, above = places[parent]
             old = tree.find(self._image.root, above + b"/" + name) if node.is_directory else None
             copy = old if old and old.is_directory else self._put(node, into, name)
+            if copy is old and into.children.get(name) is old:
+                self._stamp(old, node)
             places[node] = copy, above + b"/" + name
 
     def _directory(self, path: bytes) -> Node:
@@ -56,11 +56,14 @@ class Copy:
             raise BuildError(f"{tree.shown(name)} is a directory in the image, and cannot be replaced by a file.")
         if node.is_directory or not (copy := self._copies.get(node)):
             copy = self._copies[node] = self._image.take(self._source, node)
-            copy.uid, copy.gid = self._owner or (copy.uid, copy.gid)
-            if self._mode is not None and not copy.target:
-                copy.mode = stat.S_IFMT(copy.mode) | self._mode
+            self._stamp(copy, node)
         directory.children[tree.checked(name)] = copy
         return copy
+
+    def _stamp(self, copy: Node, node: Node) -> None:
+        copy.uid, copy.gid = self._owner or (node.uid, node.gid)
+        copy.mode = node.mode if self._mode is None or node.target else stat.S_IFMT(node.mode) | self._mode
+        copy.modified = node.modified
 
     def _unpacked(self, node: Node, path: bytes, limit: int) -> bool:
         with tempfile.TemporaryFile(dir=".") as file:
@@ -74,6 +77,21 @@ class Copy:
             self._directory(path)
             apply_archive(self._image, TarStream(file, limit), path, self._owner)
         return True
+
+
+def landing(image: Erofs, destination: bytes, name: bytes) -> tuple[bytes, bytes]:
+    """The directory and the name that a file called `name` gets. A link that is the destination is written through."""
+    if _is_directory(image, destination):
+        return destination, name
+    while True:  # Looking the destination up has shown that its links do not loop.
+        above, name = posixpath.split(destination)
+        if not (parent := tree.find(image.root, above)) or not (old := parent.children.get(name)) or not old.target:
+            return above, name
+        destination = posixpath.join(above, old.target)
+
+
+def _is_directory(image: Erofs, path: bytes) -> bool:
+    return path.endswith(b"/") or bool((found := tree.find(image.root, path)) and found.is_directory)
 
 
 def fingerprint(source: Erofs, patterns: list[str]) -> str:
@@ -103,6 +121,8 @@ def find_owner(image: Erofs, text: str) -> Owner:
     user, _, group = text.partition(":")
     uid, gid = (user, user) if user.isdecimal() else look_up(b"/etc/passwd", user)
     gid = group if group.isdecimal() else look_up(b"/etc/group", group)[0] if group else gid
+    if not all(number.isdecimal() and len(number) < 11 and int(number) < 1 << 32 for number in (uid, gid)):
+        raise BuildError(f"{text!r:.80} is no possible owner.")
     return int(uid), int(gid)
 
 

@@ -29,7 +29,7 @@ _SUPERBLOCK = struct.Struct("<I8xBxHQQIII4x16s64x")
 # Format, xattrs, mode, links, size, first block, number, owner, group.
 _COMPACT = struct.Struct("<HHHHI4xIIHH4x")
 # Format, xattrs, mode, size, first block, number, owner, group, time and its nanoseconds, links.
-_EXTENDED = struct.Struct("<HHH2xQIIIIQII16x")
+_EXTENDED = struct.Struct("<HHH2xQIIIIqII16x")
 # Inode, where its name starts, type.
 _DIRENT = struct.Struct("<QHBx")
 _TYPES = {stat.S_IFREG: 1, stat.S_IFDIR: 2, stat.S_IFLNK: 7}
@@ -57,6 +57,10 @@ class Erofs:
                 _copy_range(source.fileno(), start, copy.fileno(), start, end - start)
         return cls(path, writable=True)
 
+    @property
+    def size(self) -> int:
+        return self._end * _BLOCK
+
     def content(self, node: Node) -> Iterator[bytes]:
         for offset in range(0, node.size, CHUNK):
             yield os.pread(self._fd, min(CHUNK, node.size - offset), node.block * _BLOCK + offset)
@@ -69,7 +73,7 @@ class Erofs:
             node.size += len(data)
         self._end += _blocks(node.size)
         if node.size and data == _ZEROS:  # Or it could not be read back before more is written.
-            os.ftruncate(self._fd, self._end * _BLOCK)
+            self._resize()
         return node
 
     def take(self, source: "Erofs", node: Node) -> Node:
@@ -83,6 +87,9 @@ class Erofs:
 
     def finish(self) -> None:
         """Writes the tree as it now stands."""
+        for parent, name, node in descendants(self.root):
+            if stat.S_IFMT(node.mode) not in _TYPES:
+                del parent.children[name]
         parents, links = {self.root: self.root, _WHITEOUT: self.root}, Counter({self.root: 2, _WHITEOUT: 1})
         for count, (parent, _, node) in enumerate(descendants(self.root)):
             if count >= MAX_ENTRIES:
@@ -100,14 +107,17 @@ class Erofs:
             elif node.target:
                 self.store(node, [node.target])
             place = node.size, node.block if node.size else 0, number
-            times = divmod(min(max(node.modified, 0), (1 << 63) - 1), 10**9)
+            times = divmod(node.modified, 10**9)
             table += _EXTENDED.pack(_IS_EXTENDED, 0, node.mode, *place, node.uid, node.gid, *times, links[node])
         inodes = self.store(Node(0), [bytes(table)])
-        os.ftruncate(self._fd, self._end * _BLOCK)
+        self._resize()
         fields = _BLOCK_BITS, numbers[self.root], len(numbers), int(time.time()), 0, self._end, inodes.block
         self._write((bytes(_SUPERBLOCK_AT) + _SUPERBLOCK.pack(_MAGIC, *fields, os.urandom(16))).ljust(_BLOCK, b"\0"), 0)
         used = sorted((n.block, n.block + _blocks(n.size)) for n in numbers if n.is_file and n.size)
         self._free_gaps([(0, 1), *used, (index_start, self._end)])
+
+    def _resize(self) -> None:
+        os.ftruncate(self._fd, self.size)
 
     def _free_gaps(self, used: list[tuple[int, int]]) -> None:
         fallocate = ctypes.CDLL(None).fallocate
@@ -159,6 +169,19 @@ class Erofs:
                 ):
                     parent.children[name] = nodes.get(number) or read(number)
         return top
+
+
+class Outline(Erofs):
+    """An image that is changed in memory alone, to find out whether it could be."""
+
+    def _write(self, data: bytes, offset: int) -> None:
+        pass
+
+    def _resize(self) -> None:
+        pass
+
+    def _free_gaps(self, used: list[tuple[int, int]]) -> None:
+        pass
 
 
 def _directory_blocks(entries: dict[bytes, Node], numbers: dict[Node, int]) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from .streams import TarStream
 from .tree import Node, Owner
 
 _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
-_LONGEST_PATH = 4095
+_LONGEST_PATH, _LATEST = 4095, Decimal((1 << 63) - 1)
 
 
 def apply_layer(image: Erofs, layer: TarStream) -> None:
@@ -30,8 +30,8 @@ def apply_layer(image: Erofs, layer: TarStream) -> None:
             continue
         elif name == _OPAQUE:
             _clear(parent, own, cleared)
-        elif (hidden := name.removeprefix(_WHITEOUT)) in parent.children and (parent, hidden) not in own:
-            del parent.children[hidden]
+        elif (hidden := name.removeprefix(_WHITEOUT)) in parent.children:
+            _hide(parent, hidden, own, cleared)
 
 
 def apply_archive(image: Erofs, archive: TarStream, under: bytes = b"", owner: Owner | None = None) -> None:
@@ -73,17 +73,14 @@ def _add(image: Erofs, under: bytes, member: tarfile.TarInfo, content: Iterator[
         return _stamped(parent, member) if member.isdir() else parent
     old = parent.children.get(name)
     if member.isdir():
-        node: Node | None = _stamped(old if old and old.is_directory else tree.new_directory(), member)
+        node = _stamped(old if old and old.is_directory else tree.new_directory(), member)
     else:
         node = _leaf(image, under, member, content)
-    if node:
-        parent.children[tree.checked(name)] = node
-    elif old:
-        del parent.children[name]
+    parent.children[tree.checked(name)] = node
     return parent
 
 
-def _leaf(image: Erofs, under: bytes, member: tarfile.TarInfo, content: Iterator[bytes]) -> Node | None:
+def _leaf(image: Erofs, under: bytes, member: tarfile.TarInfo, content: Iterator[bytes]) -> Node:
     if member.isreg():
         return image.store(_stamped(Node(stat.S_IFREG), member), content)
     if member.issym():
@@ -96,7 +93,7 @@ def _leaf(image: Erofs, under: bytes, member: tarfile.TarInfo, content: Iterator
         if not (original := parent and parent.children.get(name)) or original.is_directory:
             raise BuildError(f"{member.name!r:.200} is a hard link to {member.linkname!r:.200}, which is no file.")
         return original
-    return None
+    return Node(stat.S_IFIFO)  # It hides and can be linked to as any other, until the image is written.
 
 
 def _stamped(node: Node, member: tarfile.TarInfo) -> Node:
@@ -105,7 +102,7 @@ def _stamped(node: Node, member: tarfile.TarInfo) -> Node:
     node.mode, node.uid, node.gid = stat.S_IFMT(node.mode) | stat.S_IMODE(member.mode), member.uid, member.gid
     # A float would lose the nanoseconds.
     seconds = Decimal(member.pax_headers.get("mtime", member.mtime))
-    node.modified = int(min(max(seconds, Decimal(0)), Decimal(1 << 33)) * 10**9)
+    node.modified = int(min(max(seconds * 10**9, -_LATEST), _LATEST))
     return node
 
 
@@ -119,8 +116,12 @@ def _path(name: str) -> bytes:
 def _clear(directory: Node, own: set[tuple[Node, bytes]], cleared: set[Node]) -> None:
     if directory not in cleared:
         cleared.add(directory)
-        for name, child in list(directory.children.items()):
-            if child.is_directory:
-                _clear(child, own, cleared)
-            if (directory, name) not in own and not child.children:
-                del directory.children[name]
+        for name in list(directory.children):
+            _hide(directory, name, own, cleared)
+
+
+def _hide(directory: Node, name: bytes, own: set[tuple[Node, bytes]], cleared: set[Node]) -> None:
+    if (child := directory.children[name]).is_directory:
+        _clear(child, own, cleared)
+    if (directory, name) not in own and not child.children:
+        del directory.children[name]

@@ -56,6 +56,7 @@ class Layout:
         ours = {"os": "linux", "architecture": ARCHITECTURE}
         for _ in range(_DEEPEST_INDEX):
             fitting = [each for each in index["manifests"] if ours.items() <= each.get("platform", ours).items()]
+            fitting = list({each["digest"]: each for each in fitting}.values())  # It may have more than one tag.
             # Several that name this platform are its variants, of which the first is the plainest.
             chosen = fitting[0] if fitting and "platform" in fitting[0] else _the_one(fitting)
             names = [chosen.get("annotations", {}).get(key, "") for key in _NAME_ANNOTATIONS]

@@ -28,8 +28,10 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
     """`file` itself if it is not compressed."""
-    start = file.read(8)
+    start = file.read(tarfile.BLOCKSIZE)
     file.seek(0)
+    if start[257:262] == b"ustar":  # A plain tar starts with a file's name, which may look like anything.
+        return file
     return next((make(file) for magic, make in _DECOMPRESSORS.items() if start.startswith(magic)), file)
 
 
@@ -38,6 +40,7 @@ class TarStream:
 
     def __init__(self, file: IO[bytes], limit: int, hashed: bool = False) -> None:
         self._file, self._limit, self._position = decompressed(file), limit, 0
+        self._header = b""
         self._hash = hashlib.sha256() if hashed else None
 
     def __iter__(self) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
@@ -50,6 +53,8 @@ class TarStream:
             return  # An empty layer need not have even the blocks that end an archive.
         for _ in range(MAX_ENTRIES):
             if not (member := archive.next()):
+                if self._header.strip(b"\0"):  # `tarfile` takes that for the end too.
+                    raise BuildError("An archive is cut short, or has a damaged header.")
                 return
             archive.members.clear()  # type: ignore[attr-defined]
             if not 0 <= member.size <= self._limit:
@@ -66,7 +71,9 @@ class TarStream:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _LONGEST_HEADER:
             raise BuildError("A layer has a header that is too large.")
-        return self._take(size)
+        data = self._take(size)
+        self._header = data if size == tarfile.BLOCKSIZE else b""
+        return data
 
     def seek(self, position: int) -> None:
         if position < self._position:

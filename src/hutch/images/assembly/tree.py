@@ -52,7 +52,7 @@ def directory(root: Node, path: bytes, owner: Owner = (0, 0)) -> Node:
 
 
 def checked(name: bytes) -> bytes:
-    if not 0 < len(name) <= LONGEST_NAME or b"\0" in name:
+    if not 0 < len(name) <= LONGEST_NAME or b"\0" in name or name in (b".", b".."):
         raise BuildError(f"{shown(name)} cannot be a file's name.")
     return name
 

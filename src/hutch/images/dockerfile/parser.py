@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ...models.errors import BuildError
 
-MAX_INSTRUCTIONS = 1000
+MAX_INSTRUCTIONS, MAX_STAGES = 1000, 100
 # These say how a container is to be run, which is for a sandbox's caller to say.
 WITHOUT_EFFECT = {"CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
 _FLAGS = {
@@ -19,8 +19,9 @@ _FLAGS = {
     "ADD": {"chown", "chmod", "link"},
     **{keyword: set[str]() for keyword in ("ARG", "ENV", "SHELL", "USER", "WORKDIR")},
 }
-# Quoted text is matched only so that a `<<` in it is passed over.
-_HEREDOC = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)\d*<<(-?)\s*(["']?)([A-Za-z_][\w.-]*)\2""")
+# Escapes, quoted text and arithmetic are matched only so that a `<<` in them is passed over.
+_PASSED_OVER = r"""\\.|'[^']*+'?|"(?:[^"\\]|\\.)*+"?|\$\(\([^)]*+"""
+_HEREDOC = re.compile(rf"""{_PASSED_OVER}|(?<!\S)\d*+<<(-?)\s*+(["']?)([A-Za-z_][\w.-]*+)\2""")
 
 
 @dataclass
@@ -49,6 +50,10 @@ class Instruction:
         return f"Dockerfile, line {self.line}: "
 
     @property
+    def without_heredocs(self) -> str:
+        return _HEREDOC.sub(lambda found: "" if found[3] else found[0], self.text)
+
+    @property
     def as_list(self) -> list[str] | None:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(words := json.loads(self.text), list) and all(isinstance(word, str) for word in words):
@@ -71,13 +76,13 @@ def parse(text: str) -> Dockerfile:
     lines = re.split(r"\r\n|\n|\r", text.removeprefix("\ufeff"))
     parsed = Dockerfile("\\", [], [])
     for line in lines:
-        if not (directive := re.fullmatch(r"\s*#\s*(\w+)\s*=\s*(.*?)\s*", line)):
+        if not (directive := re.match(r"\s*+#\s*+(\w++)\s*+=(.*)", line)):
             break
-        if directive[1].lower() == "escape" and directive[2] == "`":
+        if directive[1].lower() == "escape" and directive[2].strip() == "`":
             parsed.escape = "`"
     for count, instruction in enumerate(_instructions(enumerate(lines, 1), parsed.escape)):
-        if count >= MAX_INSTRUCTIONS:
-            raise BuildError(f"The Dockerfile has more than {MAX_INSTRUCTIONS} instructions.")
+        if count >= MAX_INSTRUCTIONS or len(parsed.stages) > MAX_STAGES:
+            raise BuildError(f"The Dockerfile has more than {MAX_INSTRUCTIONS} instructions or {MAX_STAGES} stages.")
         if instruction.keyword == "FROM":
             parsed.stages.append([])
         elif not parsed.stages and instruction.keyword != "ARG":
@@ -95,7 +100,7 @@ def _instructions(lines: Iterator[tuple[int, str]], escape: str) -> Iterator[Ins
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         first = first if pieces else number
-        if line.rstrip().endswith(escape):
+        if line.rstrip().endswith(escape) and not line.rstrip().endswith(2 * escape):
             pieces.append(line.rstrip()[:-1])
         else:
             yield _instruction(first, "".join(pieces) + line, lines)

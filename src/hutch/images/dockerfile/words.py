@@ -1,5 +1,6 @@
 """Quotes and variables in an instruction's arguments, by Docker's rules."""
 
+import copy
 import re
 from collections.abc import Mapping
 
@@ -7,18 +8,26 @@ from ...models.errors import BuildError
 
 _NAME = re.compile(r"[A-Za-z_]\w*|\d+", re.ASCII)
 _MODIFIER = re.compile(r"(:?)([-+?])")
-_LONGEST, _DEEPEST = 1 << 20, 20
+_MOST_EXPANDED, _DEEPEST = 8 << 20, 20
 
 
 class Words:
-    def __init__(self, variables: Mapping[str, str], escape: str) -> None:
-        self._variables, self._escape = variables, escape
+    """Those that are made `with_variables` from one share its limit on how much they may expand to."""
+
+    def __init__(self, escape: str) -> None:
+        self._escape, self._room = escape, [_MOST_EXPANDED]
+        self._variables: Mapping[str, str] = {}
         self._text, self._at = "", 0
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Words":
+        words = copy.copy(self)
+        words._variables = variables
+        return words
 
     def split(self, text: str) -> list[str]:
         """Each word as it is written, with its quotes. Splitting comes first, so a variable stays in its word."""
         escape = re.escape(self._escape)
-        return re.findall(rf"""(?:{escape}.|'[^']*'|"(?:{escape}.|[^"])*+"|\$\{{[^}}]*\}}|\S)++""", text)
+        return re.findall(rf"""(?:{escape}.|'[^']*+'?|"(?:{escape}.|[^"])*+"?|\$\{{[^}}]*+\}}?|\S)++""", text)
 
     def expand(self, text: str, quotes: bool = True) -> str:
         """Without `quotes`, as in a heredoc, quotation marks are ordinary characters."""
@@ -28,7 +37,7 @@ class Words:
     def _until(self, end: str | None, quotes: bool, depth: int) -> str:
         if depth > _DEEPEST:
             raise BuildError("its variables are nested too deeply.")
-        pieces, size = [], 0
+        pieces = []
         while (character := self._take()) != (end or ""):
             if not character:
                 raise BuildError(f"a closing {end} is missing.")
@@ -45,8 +54,9 @@ class Words:
                     raise BuildError("a closing ' is missing.")
                 character, self._at = self._text[self._at : close], close + 1
             pieces.append(character)
-            if (size := size + len(character)) > _LONGEST:
-                raise BuildError("it is too long once its variables are expanded.")
+            self._room[0] -= len(character)
+            if self._room[0] < 0:
+                raise BuildError("the Dockerfile is too long once its variables are expanded.")
         return "".join(pieces)
 
     def _variable(self, depth: int) -> str:

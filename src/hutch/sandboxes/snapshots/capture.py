@@ -7,7 +7,8 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
-from ...models.errors import HostError, HostFullError, HutchError
+from ...images.catalog import Images
+from ...models.errors import BuildError, HostError, HostFullError, HutchError, disk_full
 from ...models.records import SnapshotCause, SnapshotInfo
 from ...store.snapshots import SnapshotRecord
 from ..boots import Boots
@@ -17,7 +18,6 @@ from ..freeze import Freeze
 from ..machine import limits_of
 from ..origins import Origins
 from ..sandbox import Sandbox
-from ..workshop import Workshop
 from .catalog import Catalog
 from .snapshot import DELTA, Contents, Snapshot
 
@@ -25,10 +25,8 @@ from .snapshot import DELTA, Contents, Snapshot
 class Capture:
     """A snapshot from here lasts for the length of its block, unless it is added to the catalog meanwhile."""
 
-    def __init__(
-        self, workshop: Workshop, catalog: Catalog, origins: Origins, boots: Boots, capacity: Capacity
-    ) -> None:
-        self._workshop, self._catalog, self._vault = workshop, catalog, catalog.vault
+    def __init__(self, images: Images, catalog: Catalog, origins: Origins, boots: Boots, capacity: Capacity) -> None:
+        self._images, self._catalog, self._vault = images, catalog, catalog.vault
         self._origins, self._boots, self._capacity = origins, boots, capacity
 
     @contextlib.asynccontextmanager
@@ -73,7 +71,11 @@ class Capture:
             async with self._boots.scratch(info.project, self._origins.of_snapshot(source), halt) as machine:
                 with _refusing_a_full_disk():
                     into = self._vault.state(info.id) / DELTA
-                    contents.env = await receive_delta(machine, self._workshop.parts, self._capacity, into)
+                    contents.env = await receive_delta(machine, self._images.parts, self._capacity, into)
+            try:
+                await self._images.check_delta(contents.recipe.rootfs, into)
+            except BuildError as error:
+                raise BuildError(f"These files could never be started from, so they are not kept. {error}") from None
             info.size = self._vault.size(info.id)
             yield snapshot
 
@@ -129,7 +131,7 @@ def _refusing_a_full_disk() -> Iterator[None]:
         raise
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise HostFullError("The host's disk is full. Free some with `hutch snapshot rm` or `hutch gc`.") from error
+            raise disk_full() from error
         raise HostError(f"The snapshot could not be written: {error}") from error
 
 
