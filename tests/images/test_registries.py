@@ -69,8 +69,10 @@ def test_this_hosts_platform_is_chosen_and_a_digest_pins(daemon, registry):
     registry.put("multi", "latest", index, kind)
     pinned = pull(registry, f"{registry.host}/multi@{digest(index)}").name
     assert Sandbox.create(image=pinned).files.read("/which").decode() == ARCHITECTURE
-    with pytest.raises(BuildError, match="is for linux/s390x"):
-        pull(registry, f"{registry.host}/multi:s390x")
+    registry.push("multi", Image(*images[ARCHITECTURE].layers, architecture="s390x"), "same-layers")
+    for tag in ("s390x", "same-layers"):
+        with pytest.raises(BuildError, match="is for linux/s390x"):
+            pull(registry, f"{registry.host}/multi:{tag}")
 
 
 def test_a_replaced_image_leaves_no_stale_member_and_breaks_no_snapshot(daemon, registry):

@@ -231,3 +231,9 @@ def test_a_user_that_stops_new_processes_holds_up_nothing_else(sandbox):
 def test_input_that_is_never_read_does_not_hang_the_caller(sandbox):
     assert sandbox.run("head -c 1", stdin=bytes(5 << 20)).stdout_bytes == b"\0"
     assert sandbox.run("sleep 600", stdin=bytes(5 << 20), timeout=0.5).timed_out
+
+
+def test_a_shell_keeps_a_path_that_was_asked_for(sandbox):
+    shell = sandbox.start(env={"PATH": "/mine:/usr/bin"})
+    shell.write("echo $PATH; exit\n")
+    assert shell.wait().stdout == "/mine:/usr/bin\n"

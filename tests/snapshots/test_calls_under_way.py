@@ -10,7 +10,7 @@ import pytest
 from support.daemon import eventually
 from support.screen import Screen
 
-from hutch import Sandbox, WaitTimeoutError
+from hutch import WaitTimeoutError
 
 
 @pytest.fixture(params=["snapshot", "pause"])
@@ -37,6 +37,7 @@ def disturbing(request, sandbox):
             finally:
                 done.set()
             repeating.result()
+        assert rounds
 
     return disturb
 
@@ -141,14 +142,15 @@ def test_time_spent_paused_does_not_count_against_a_timeout(sandbox):
     assert endless.wait(5).timed_out
 
 
+@pytest.mark.slow
 def test_a_fork_takes_over_no_call(daemon, sandbox):
     forks = []
 
     def content():
         yield bytes(8 << 20)
-        forks.extend(sandbox.fork())
+        forks.extend([*sandbox.fork(), *sandbox.snapshot(files_only=True).fork()])
         yield b"end"
 
     sandbox.files.write("upload", content())
     assert sandbox.files.stat("upload").size == (8 << 20) + 3
-    assert Sandbox.get(forks[0].id).run("sleep .1; ls -A").stdout == ""
+    assert [fork.run("sleep .1; ls -A").stdout for fork in forks] == ["", ""]

@@ -8,7 +8,7 @@ CHANGES = r"""
 set -e
 echo new >new; ln new linked; ln -s nowhere dangling; touch .wh.kept $'odd\xff\nname'; mkdir empty
 touch -d '2001-02-03 04:05:06.123456789' new; chown 12:34 new; chmod 4751 new
-head -c 3M /dev/urandom >random; truncate -s 5M sparse
+head -c 3M /dev/urandom >random; truncate -s 200M sparse
 echo more >>/etc/debian_version; chmod 600 /etc/issue; rm /usr/bin/less; rm -r /usr/share/doc/git
 mv /usr/share/vim /opt/moved; rm -r /usr/share/perl5; mkdir /usr/share/perl5; touch /usr/share/perl5/only
 rm /etc/motd; mkdir /etc/motd; rm -r /var/log; echo file >/var/log; echo temporary >/tmp/file

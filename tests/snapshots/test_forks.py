@@ -5,7 +5,7 @@ import pytest
 from support.daemon import eventually
 from support.memory import remember, start_keeper
 
-from hutch import HostFullError, Sandbox
+from hutch import HostFullError, Sandbox, Snapshot
 
 UDP = """
 import socket, sys
@@ -94,4 +94,5 @@ def test_a_fork_that_does_not_fit_makes_none(own_daemon):
     with pytest.raises(HostFullError, match="limit of 3"):
         sandbox.fork(3)
     assert (len(Sandbox.list(destroyed=True)), daemon.debris()) == (1, [])
+    assert (sandbox.info().head, len(sandbox.history()), Snapshot.list(deleted=True)) == (None, 1, [])
     assert len(sandbox.fork(2)) == 2

@@ -1,12 +1,25 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 from support.daemon import eventually
 from support.memory import remember, start_keeper
 
 from hutch import DamagedError, HostFullError, NotRunningError, PausedError, Sandbox
+
+FULL_BACKLOG = """
+import socket, threading, time
+server = socket.create_server(("127.0.0.1", 9000), backlog=1)
+send = lambda number: socket.create_connection(("127.0.0.1", 9000)).sendall(b"%d" % number)
+for number in range(4):
+    threading.Thread(target=send, args=[number]).start()
+    time.sleep(.02)
+print(flush=True)
+input()
+print(*sorted(server.accept()[0].recv(1).decode() for _ in range(4)))
+"""
 
 
 def events(sandbox):
@@ -73,7 +86,7 @@ def test_an_idle_sandbox_pauses_and_wakes_but_a_busy_one_does_not(daemon):
     start_keeper(idle)
     remember(idle, "kept")
     spinning.start("while :; do :; done")
-    printing.start(["python3", "-uc", "import time\nwhile True: time.sleep(.4); print()"])
+    printing.start(["python3", "-uc", "import time\nwhile True: time.sleep(.4); open('log', 'a').write('x')"])
     assert waited_for.run("sleep 4").exit_code == 0
     assert [events(each) for each in (spinning, printing, waited_for)] == [["created"]] * 3
     assert (idle.info().state, idle.last_seen.paused_by) == ("paused", "idle")
@@ -95,6 +108,23 @@ def test_an_expiring_ttl_can_pause_and_then_starts_again(daemon):
     assert sandbox.resume().expires_at
     eventually(lambda: sandbox.info().state == "paused")
     assert (sandbox.resume(ttl="1h").ttl, remember(sandbox)[0]) == (3600, ["kept"])
+
+
+def test_a_ttl_that_ends_again_during_the_pause_still_starts_again(daemon):
+    sandbox = Sandbox.create(ttl=0.2, on_expiry="pause")
+    eventually(lambda: sandbox.info().state == "paused")
+    sandbox.extend(1)
+    time.sleep(1.1)
+    assert sandbox.resume().expires_at > datetime.now(UTC)
+
+
+def test_connections_that_wait_for_a_full_backlog_are_made_afterwards(sandbox):
+    process = sandbox.start(["python3", "-c", FULL_BACKLOG])
+    next(process.output())
+    sandbox.pause()
+    sandbox.resume()
+    process.write("\n")
+    assert process.wait(30).stdout.split() == list("0123")
 
 
 def test_a_ttl_that_destroys_does_so_while_paused(daemon):

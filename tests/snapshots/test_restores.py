@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -90,10 +91,11 @@ def test_calls_and_cursors_from_before_a_restore_are_refused(daemon, sandbox):
     with ThreadPoolExecutor() as threads:
         running = threads.submit(sandbox.run, "touch ran; sleep 600")
         eventually(lambda: sandbox.files.exists("ran"))
+        undone = sandbox.start("sleep 600")
         sandbox.restore(snapshot)
         with pytest.raises(RewoundError):
             running.result(5)
-    for stale in (lambda: next(process.output(2)), lambda: next(watch)):
+    for stale in (lambda: next(process.output(2)), lambda: next(watch), undone.wait):
         with pytest.raises(RewoundError):
             stale()
     retry = daemon.http.post(
@@ -112,6 +114,35 @@ def test_a_retry_rewinds_once(daemon, sandbox):
         daemon.http.post(f"/sandboxes/{sandbox.id}/restore", json=body, headers={"Idempotency-Key": "k"})
         remember(sandbox, "after")
     assert (remember(sandbox)[0], sandbox.info().generation) == (["after"] * 2, 1)
+    other = daemon.http.post(
+        f"/sandboxes/{sandbox.id}/restore", json={"snapshot": "x"}, headers={"Idempotency-Key": "k"}
+    )
+    assert other.status_code == 409
+
+
+def test_a_restore_keeps_the_sandboxs_own_variables(daemon):
+    snapshot = Sandbox.create(env={"WHO": "source", "KEPT": "yes"}).snapshot()
+    (fork,) = Sandbox.create(snapshot=snapshot, env={"WHO": "copy"}).fork(env={"OWN": "too"})
+    fork.restore(snapshot)
+    assert fork.run("echo $WHO $KEPT $OWN").stdout == "copy yes too\n"
+
+
+def test_a_wedged_sandbox_is_restored_by_discarding_its_state_and_destroyed_at_once(daemon, sandbox):
+    snapshot = sandbox.snapshot()
+
+    def wedge():
+        sandbox.start("sleep .1; while :; do kill -STOP 1; done")
+        time.sleep(0.3)
+
+    wedge()
+    assert sandbox.restore(snapshot, discard=True).state == "running"
+    assert (len(Snapshot.list()), sandbox.processes()) == (1, [])
+    wedge()
+    with ThreadPoolExecutor() as threads:
+        saving = threads.submit(sandbox.snapshot)
+        time.sleep(0.2)
+        threads.submit(sandbox.destroy).result(10)
+        assert saving.exception(10) is None or "destroyed" in str(saving.exception())
 
 
 def test_a_failed_or_a_paused_sandbox_is_restored_to_running(sandbox):

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import time
@@ -163,6 +164,7 @@ def test_a_daemon_killed_half_way_leaves_the_source_usable_and_no_debris(daemon,
         assert sandbox.run("sleep 30", timeout=0.2).timed_out
         assert daemon.status()["orphans"] == 0
         eventually(lambda: not daemon.debris())
+        assert len(Sandbox.list()) in (1, 3)
         for fork in Sandbox.list()[:-1]:
             fork.destroy()
     for snapshot in Snapshot.list():
@@ -175,6 +177,8 @@ def test_a_disk_that_is_full_of_random_data_is_saved_and_restored(daemon):
     sandbox = Sandbox.create(disk="300M", memory="128M")
     assert "No space left" in sandbox.run("cat /dev/urandom >fill").stderr
     digest = sandbox.run("md5sum fill").stdout
+    with pytest.raises(ConflictError, match="disk in use"):
+        sandbox.fork(disk="100M")
     snapshot = sandbox.snapshot()
     sandbox.pause()
     sandbox.resume()
@@ -212,6 +216,31 @@ def test_a_snapshot_that_is_deleted_while_it_is_restored_from_is_all_or_nothing(
         eventually(lambda: len(Sandbox.list()) > 1)
         snapshot.delete()
         assert [remember(fork)[0] for fork in forking.result()] == [["kept"]] * 6
+
+
+def test_paging_misses_no_snapshot_that_took_long(daemon, sandbox):
+    other = Sandbox.create()
+    sandbox.run("head -c 150M /dev/urandom >/dev/shm/big")
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(sandbox.snapshot)
+        eventually(lambda: list(daemon.home.glob("snapshots/*/pages.img")))
+        expected = [other.snapshot().id, slow.result().id]
+    first = daemon.http.get("/snapshots", params={"limit": 1}).json()
+    second = daemon.http.get("/snapshots", params={"cursor": first["next_cursor"]}).json()
+    assert [each["id"] for each in first["snapshots"] + second["snapshots"]] == expected
+
+
+@pytest.mark.slow
+def test_a_create_that_races_a_deletion_keeps_its_lineage_or_is_refused(sandbox):
+    root = sandbox.snapshot()
+    for number in range(12):
+        middle = sandbox.snapshot()
+        with ThreadPoolExecutor() as threads, contextlib.suppress(NotFoundError):
+            threads.submit(middle.delete)
+            time.sleep(number / 5000)
+            with Sandbox.create(snapshot=middle) as copy:
+                assert [each.id for each in Snapshot.list(sandbox=copy)][-1:] == [root.id]
+    assert [each.id for each in Snapshot.list()] == [root.id]
 
 
 def test_a_pool_holds_copies_of_a_snapshot_and_follows_its_name(daemon, sandbox):
@@ -260,12 +289,12 @@ def test_snapshots_outlive_an_upgrade_of_the_runtime(own_daemon, tmp_path):
     memory, files = paused.snapshot(), paused.snapshot(files_only=True)
     paused.pause()
     (old,) = daemon.home.glob("parts/runsc-*")
-    (newer := tmp_path / "runsc").write_bytes(old.read_bytes().replace(b"20240729.0", b"20240730.0"))
+    (newer := tmp_path / "runsc").write_bytes(old.read_bytes().replace(b"20240729.0", b"20250106.0"))
     newer.chmod(0o755)
     with (daemon.home / "hutch.toml").open("a") as config:
         config.write(f'[setup]\nrunsc = "{newer}"\n')
     daemon.restart()
-    assert daemon.status()["runtime"] == "gvisor 20240730.0"
+    assert daemon.status()["runtime"] == "gvisor 20250106.0"
     assert daemon.report("gc") == []
 
     def program_of(sandbox):

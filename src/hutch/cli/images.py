@@ -59,7 +59,7 @@ def build(parser: Parser, words: list[str]) -> None:
     """Build an image from a Dockerfile"""
     add = parser.add_argument
     add("context", nargs="?", default=".", help="the directory that COPY takes from; default: this one")
-    add("-t", "--tag", "--name", dest="name", required=True, help="the image's name")
+    add("-t", "--tag", "--name", dest="names", action="append", metavar="NAME", required=True, help="the image's name")
     add("-f", "--file", help="default: Dockerfile, in the context")
     add("--build-arg", action="append", default=[], metavar="NAME[=VALUE]", help="set an ARG, or pass your variable")
     add("--target", metavar="STAGE", help="default: the last")
@@ -69,12 +69,14 @@ def build(parser: Parser, words: list[str]) -> None:
     add("--disk", metavar="SIZE", help="disk limit of a step")
     parser.add_json()
     options = parser.parse_args(words)
+    if len(options.names) > 1:
+        parser.error("give one name")
     file = "/dev/stdin" if options.file == "-" else options.file or os.path.join(options.context, "Dockerfile")
     dockerfile, args = read_text(file), assignments(options.build_arg)
     mentioned = " ".join([dockerfile, "docker.io", *args.values()])
     ensure_daemon()
     made = Images().build(
-        options.name,
+        options.names[0],
         options.context,
         dockerfile=dockerfile,
         file=file,

@@ -1,6 +1,8 @@
 """Commands that pause, resume, fork and rewind sandboxes."""
 
-from ..models.errors import NotFoundError
+import contextlib
+
+from ..models.errors import ConflictError, NotFoundError
 from ..sdk.blocking import Sandbox, Snapshot
 from .arguments import Parser, environment_of, fork_options
 from .local_daemon import ensure_daemon
@@ -21,7 +23,7 @@ def resume(parser: Parser, words: list[str]) -> int:
 
 
 def fork(parser: Parser, words: list[str]) -> None:
-    parser.add_argument("source", help="a sandbox or, if there is none of that name, a snapshot")
+    parser.add_argument("source", help="a sandbox or a snapshot")
     parser.add_argument("-n", "--count", type=int, default=1, metavar="N", help="how many; default: 1")
     parser.add_forking()
     parser.add_environment()
@@ -37,12 +39,13 @@ def fork(parser: Parser, words: list[str]) -> None:
 def restore(parser: Parser, words: list[str]) -> None:
     parser.add_sandbox()
     parser.add_snapshot()
+    parser.add_argument("--discard", action="store_true", help="do not save the state that it leaves")
     parser.add_json()
     options = parser.parse_args(words)
     ensure_daemon()
     sandbox = Sandbox.get(options.sandbox)
     before = {each.id for each in Snapshot.list(sandbox=sandbox)}
-    info = sandbox.restore(options.snapshot)
+    info = sandbox.restore(options.snapshot, discard=options.discard)
     if options.json:
         return print_json(info)
     for left in Snapshot.list(sandbox=sandbox):
@@ -53,13 +56,11 @@ def restore(parser: Parser, words: list[str]) -> None:
 
 def _sandbox_or_snapshot(reference: str) -> Sandbox | Snapshot:
     found: list[Sandbox | Snapshot] = []
-    for kind in (Sandbox, Snapshot):
-        try:
+    for kind in (Snapshot, Sandbox):
+        with contextlib.suppress(NotFoundError):
             found.append(kind.get(reference))
-        except NotFoundError:
-            continue
-        if getattr(found[-1].last_seen, "state", None) != "destroyed":
-            return found[-1]
     if not found:
         raise NotFoundError(f"There is no sandbox or snapshot {reference!r}.")
+    if len(found) > 1 and getattr(found[1].last_seen, "state", None) != "destroyed":
+        raise ConflictError(f"{reference!r} is both snapshot {found[0].id} and sandbox {found[1].id}. Give the id.")
     return found[0]

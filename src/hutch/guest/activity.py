@@ -6,19 +6,18 @@ import socket
 import sys
 
 from .family import read_proc
-from .processes import Processes
 
 _LISTENING = "0A"
 
 
-def sample(processes: Processes) -> dict[str, object]:
-    """Their CPU time, and a number that changes whenever one starts, ends or writes output."""
+def sample() -> dict[str, object]:
+    """Their CPU time, and a number that changes whenever one starts, ends or writes."""
     pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal() and name != "1")
-    ticks = 0
+    ticks = written = 0
     for pid in pids:
         with contextlib.suppress(OSError):
             ticks += sum(map(int, read_proc(pid, "stat").rpartition(") ")[2].split()[11:15]))
-    written = sum(process.output.end for process in processes.all())
+            written += int(read_proc(pid, "io").partition("wchar:")[2].split()[0])
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "mark": hash((*pids, written))}
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _KEPT_CHANGES = 1024
+_CLEAN_UP_SECONDS = 1.0
 _CHANGES: dict[str, Callable[..., None]] = {
     name: getattr(files, name)
     for name in ("mkdir", "rename", "copy", "remove", "symlink", "chmod", "chown", "truncate")
@@ -52,7 +53,7 @@ class Agent:
         return self.processes.idle()
 
     def do_activity(self, _: Connection) -> object:
-        return activity.sample(self.processes)
+        return activity.sample()
 
     def do_claim(
         self,
@@ -99,6 +100,9 @@ class Agent:
 
     def do_halt(self, _: Connection) -> None:
         self.processes.kill_all()
+        deadline = time.monotonic() + _CLEAN_UP_SECONDS
+        for connection in self.connections.abandon([]):  # So that no upload leaves its draft among the files.
+            connection.closed.wait(deadline - time.monotonic())
 
     def do_delta(self, connection: Connection, since: int) -> object:
         """Its result is the sandbox's own variables."""

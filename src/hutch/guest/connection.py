@@ -23,6 +23,7 @@ class Connection:
     def __init__(self, peer: socket.socket) -> None:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.authentic = False
+        self.closed = threading.Event()
         self._peer, self._reader = peer, peer.makefile("rb")
         self._reading = threading.Lock()
         self._drained = io.BytesIO()
@@ -92,6 +93,7 @@ class Connection:
         self.abandon()
         self._reader.close()
         self._peer.close()
+        self.closed.set()
 
     def _header(self) -> tuple[Kind, int]:
         self._fill(memoryview(header := bytearray(HEADER.size)))
@@ -147,11 +149,13 @@ class Connections:
         for connection in chosen:
             connection.drain()
 
-    def abandon(self, keep: list[int]) -> None:
+    def abandon(self, keep: list[int]) -> list[Connection]:
         """Ends the calls on the suspended connections that are not coming back."""
         with self._accepted:
-            for port in self._suspended.keys() - set(keep):
-                self._suspended.pop(port).abandon()
+            abandoned = [self._suspended.pop(port) for port in self._suspended.keys() - set(keep)]
+        for connection in abandoned:
+            connection.abandon()
+        return abandoned
 
     def rejoin(self, port: int, successor: Connection) -> None:
         with self._accepted:

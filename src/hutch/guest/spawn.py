@@ -64,7 +64,8 @@ class CannotExecute(Exception):
 def spawn(command: Command, defaults: Defaults) -> Child:
     account = find_account(command.user or defaults.user)
     directory = os.path.normpath(os.path.join(defaults.workdir, command.cwd or ""))
-    arguments = _arguments(command.words, account)
+    given = defaults.image_env | defaults.env | command.env
+    arguments = _arguments(command.words, account, keep_path="PATH" in given)
     terminal, switch = command.terminal, bool(account.uid or account.gid)
     child = Child()
     with ExitStack() as ours, ExitStack() as theirs:
@@ -80,7 +81,7 @@ def spawn(command: Command, defaults: Defaults) -> Child:
                 stdout=streams[1],
                 stderr=streams[2],
                 cwd=directory,
-                env=_login_environment(account, bool(terminal)) | defaults.image_env | defaults.env | command.env,
+                env=_login_environment(account, bool(terminal)) | given,
                 start_new_session=True,
                 user=account.uid if switch else None,
                 group=account.gid if switch else None,
@@ -103,9 +104,9 @@ def set_terminal_size(fd: int, rows: int, columns: int) -> None:
     fcntl.ioctl(fd, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
 
-def _arguments(command: str | list[str] | None, account: Account) -> list[str]:
-    if command is None:
-        return [account.shell, "-l"]
+def _arguments(command: str | list[str] | None, account: Account, keep_path: bool) -> list[str]:
+    if command is None:  # A login shell would set its own.
+        return [account.shell] if keep_path else [account.shell, "-l"]
     if isinstance(command, str):
         return ["/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh", "-c", command]
     return command

@@ -60,6 +60,7 @@ class Build:
         self._project, self._request, self._workspace, self._report = project, request, workspace, report
         self._file = parse(request.dockerfile)
         self._words = Words(self._file.escape)
+        self._undeclared = set(request.args)
         self._globals = dict(_PREDEFINED)
         self._stages: dict[int | str, Stage] = {}
         self._held = contextlib.ExitStack()
@@ -77,6 +78,10 @@ class Build:
             raise BuildError(f"The Dockerfile has no stage {target!r}.")
         with self._held:
             stage = await self._stage(self._names.index(target.lower()) if target else len(self._names) - 1)
+            if self._undeclared:
+                await self._report(
+                    f"No ARG declares these, so they have no effect: {', '.join(sorted(self._undeclared))}\n"
+                )
             # The key of a stage that has changed no file is still the name of its parent's part.
             rootfs = stage.key if stage.key.startswith("rootfs") else rootfs_name(stage.key, self._images.interpreter)
             self._held.enter_context(self._parts.holding(rootfs))
@@ -146,8 +151,11 @@ class Build:
 
     async def _do_workdir(self, index: int, stage: Stage, instruction: Instruction, words: Words) -> None:
         _configure(stage, workdir=posixpath.normpath(_within(stage, words.expand(instruction.text))))
-        step: dict[str, object] = {"action": "mkdir", "path": stage.config.workdir, "owner": stage.config.user}
-        stage.add(step | {"where": instruction.where}, step)
+        _make_directory(stage, instruction, ".", stage.config.user)
+
+    async def _do_volume(self, index: int, stage: Stage, instruction: Instruction, words: Words) -> None:
+        for path in instruction.as_list or words.split(instruction.text):
+            _make_directory(stage, instruction, words.expand(path), None)
 
     async def _do_user(self, index: int, stage: Stage, instruction: Instruction, words: Words) -> None:
         _configure(stage, user=words.expand(instruction.text))
@@ -190,11 +198,10 @@ class Build:
     async def _do_run(self, index: int, stage: Stage, instruction: Instruction, words: Words) -> None:
         for name, value in instruction.flags:
             options = dict(option.partition("=")[::2] for option in words.expand(value).split(","))
-            if name == "mount" and options.get("type") == "cache" and "from" not in options:
-                path = _within(stage, options.get("target") or options.get("dst") or options.get("destination") or "")
-                step = {"action": "mkdir", "path": path, "owner": f"{options.get('uid', 0)}:{options.get('gid', 0)}"}
-                stage.add({**step, "where": instruction.where}, step)
-            elif (name, value) not in (("network", "none"), ("network", "default")):
+            if name == "mount":
+                path = options.get("target") or options.get("dst") or options.get("destination") or ""
+                _make_directory(stage, instruction, path, f"{options.get('uid', 0)}:{options.get('gid', 0)}")
+            elif value not in ("none", "default"):
                 raise BuildError(f"Hutch does not support RUN --{name}={value:.100}.")
         config, source, script = stage.config, instruction.source, None
         if len(instruction.heredocs) == 1 and re.fullmatch(r"<<-?\s*\S+", instruction.text):
@@ -221,11 +228,17 @@ class Build:
         for name, equals, default in (words.expand(word).partition("=") for word in words.split(instruction.text)):
             if (value := self._request.args.get(name, default if equals else self._globals.get(name))) is not None:
                 args[name] = value
+            self._undeclared.discard(name)
         Config.checked(env=args)
 
     def _new_stage(self, parent: Stage | Path | None, key: str, config: Config) -> Stage:
         file = self._workspace / f"{os.urandom(8).hex()}.erofs"
         return Stage(self._images.assembler, file, parent, key or content_key(self._project), config)
+
+
+def _make_directory(stage: Stage, instruction: Instruction, path: str, owner: str | None) -> None:
+    step = {"action": "mkdir", "path": _within(stage, path), "owner": owner}
+    stage.add({**step, "where": instruction.where}, step)
 
 
 def _configure(stage: Stage, **changes: object) -> None:

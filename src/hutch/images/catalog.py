@@ -100,7 +100,9 @@ class Images:
 
     def find(self, project: str, name: str) -> Image:
         if not (image := self.get(project, name)):
-            raise NotFoundError(f"There is no image {name!r}. To get it from a registry: hutch image pull {name}")
+            tagged = [info.name for info in self.describe(project) if info.name.startswith(f"{name}:")]
+            hint = f"Did you mean {tagged[0]!r}?" if tagged else f"To get it from a registry: hutch image pull {name}"
+            raise NotFoundError(f"There is no image {name!r}. {hint}")
         return image
 
     def describe(self, project: str) -> list[ImageInfo]:

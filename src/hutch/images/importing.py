@@ -17,6 +17,7 @@ from ..models.records import ImageInfo
 from ..models.references import image_name, split_registry
 from ..models.requests import Credentials, ImportImage, PullImage
 from .assembler import Report
+from .assembly.layout import check_platform
 from .catalog import Config, Images, rootfs_name
 from .uploads import Uploads
 
@@ -66,7 +67,7 @@ class Importer:
         draft = layout.with_name("rootfs")
         made = await self._images.assembler.do("convert", layout.parent, report, layout=layout, image=draft)
         if not (name := name or ((isinstance(made["name"], str) and image_name(made["name"])) or None)):
-            raise InvalidError("The archive does not name its image, so give it a name.")
+            raise InvalidError("The archive does not name its image, so give it a name (--name).")
         rootfs, config = self._understand(project, made["config"])
         with self._parts.holding(rootfs):
             await asyncio.to_thread(self._parts.add, rootfs, draft)
@@ -74,6 +75,7 @@ class Importer:
 
     def _understand(self, project: str, described: Any) -> tuple[str, Config]:
         try:
+            check_platform(described)
             own = described.get("config") or {}
             env = {name: value for name, _, value in (each.partition("=") for each in own.get("Env") or [])}
             config = Config.checked(
@@ -104,6 +106,7 @@ class Importer:
             await self._images.assembler.run(command, scratch, _auth_file(request.credentials), take)
         except HostError as error:
             why = re.sub(r'(?s).*level=fatal msg="(.*)"', r"\1", str(error)).replace('\\"', '"').replace("\\n", " ")
+            why = re.sub(r'^(Error parsing image name "[^"]*"|initializing source \S+): ', "", why)
             raise BuildError(f"Cannot pull {request.reference}: {why.strip():.1000}") from None
 
 

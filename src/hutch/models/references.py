@@ -15,7 +15,8 @@ def image_name(reference: str) -> str:
     registry, rest = split_registry(reference)
     valid = len(reference) <= 255 and re.fullmatch(_HOST, registry, re.ASCII)
     if not (parts := valid and re.fullmatch(_REST, rest, re.ASCII)):
-        raise InvalidError(f"{reference!r:.80} is not an image's name; write one in lower case, such as python:3.13")
+        advice = "write one such as ghcr.io/acme/app:1.2, in lower case and with no https://"
+        raise InvalidError(f"{reference!r:.80} is not an image's name; {advice}")
     path, tag, digest = parts["path"], parts["tag"] or "", parts["digest"] or ""
     if registry != DOCKER_HUB or split_registry(path)[1] != path:
         path = f"{registry}/{path}"

@@ -153,9 +153,18 @@ class TakeSnapshot(Request):
     ttl: Lifetime | None = None
     files_only: bool = False
 
+    @model_validator(mode="after")
+    def _something_to_replace(self) -> Self:
+        if self.replace and not self.name:
+            raise ValueError("replace needs a name")
+        return self
+
 
 class Restore(Request):
+    """With `discard`, the state that is left is not saved first."""
+
     snapshot: Reference
+    discard: bool = False
 
 
 class Resume(Request):

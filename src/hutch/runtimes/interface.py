@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..host.cgroups import Cgroup
+from ..models.errors import HostError
 
 Saved = dict[str, Any]
 _SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 5 << 20
@@ -15,6 +16,10 @@ _SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 5 << 20
 def time_to_move(size: int) -> float:
     """A deadline for saving or loading that many bytes."""
     return _SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+
+
+class TooSlow(HostError):
+    """Another attempt would only take as long again."""
 
 
 @dataclass(frozen=True)

@@ -56,16 +56,18 @@ class Allotment:
         self.cgroup.limit_memory(2 * self.memory_ceiling + MEMORY_HEADROOM)
         self.cgroup.limit_cpu(None)
 
-    def lower(self, heap_before: int) -> None:
+    def heap(self) -> int:
+        """The runtime's own memory, without what it has kept from saving or loading."""
+        return max(self._manifest.heap, self.cgroup.anonymous_memory() - self._manifest.allowance)
+
+    def lower(self, heap: int) -> None:
         """Memory is left to the guard, since taking it back may mean waiting for the disk.
 
         The runtime is slow to return what it has just used, and no process of the guest's should die for that.
         """
         self.cgroup.limit_cpu(self.limits.cpus)
-        grown = self.cgroup.anonymous_memory() - heap_before
-        over = self.cgroup.memory_held() - self.limits.memory
-        most = self.limits.memory + MEMORY_HEADROOM
-        self._manifest.allowance = min(max(self._manifest.allowance, grown, over + (MEMORY_HEADROOM >> 4)), most)
+        self._manifest.heap, grown = heap, self.cgroup.anonymous_memory() - heap
+        self._manifest.allowance = min(max(grown, 0), self.limits.memory + MEMORY_HEADROOM)
 
     def close(self) -> None:
         if self._quota:

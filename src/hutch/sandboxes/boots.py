@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ..models.errors import HostError, HostFullError
+from ..runtimes.interface import TooSlow
 from ..telemetry.logs import log
 from .background import Background
 from .capacity import Capacity
@@ -32,25 +33,28 @@ class Boots:
     async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
         guest = origin.guest
-        async with origin.opened(), self._turn(origin):
-            # No edition is a build's step, whose root file system is never wanted again.
-            wants_spare = origin.edition and not background and not (guest and guest.bound)
-            machine = self._spares.take(origin.recipe) if wants_spare else None
-            left = _RESTORE_ATTEMPTS if guest else 1 + bool(machine)
-            inherited = guest.bound if guest else []
-            self.restores += bool(guest)
+        inherited = guest.bound if guest else []
+        # No edition is a build's step, whose root file system is never wanted again.
+        wants_spare, failures = bool(origin.edition) and not background and not inherited, 0
+        async with origin.opened():
             while True:
-                try:
-                    machine = machine or Machine.new(self._workshop, origin.recipe, inherited)
-                    await machine.start(project, origin, background)
-                    return await bind_or_destroy(machine, bind, CALL_SECONDS)
-                except HostError as error:
-                    if not (left := left - 1):
-                        raise
-                    log.warning("a machine did not start; trying again", error=str(error)[:2000])
-                self.fallbacks += bool(guest) and left == _RESTORE_ATTEMPTS - 1
+                async with self._turn(origin):
+                    spare = self._spares.take(origin.recipe) if wants_spare and not failures else None
+                    self.restores += bool(guest) and not failures
+                    try:
+                        machine = spare or Machine.new(self._workshop, origin.recipe, inherited)
+                        await machine.start(project, origin, background)
+                        return await bind_or_destroy(machine, bind, CALL_SECONDS)
+                    except HostError as error:
+                        failures += 1
+                        if isinstance(error.__cause__, TooSlow) or not (
+                            spare or (guest and failures < _RESTORE_ATTEMPTS)
+                        ):
+                            raise
+                        log.warning("a machine did not start; trying again", error=str(error)[:2000])
+                self.fallbacks += bool(guest) and failures == 1
                 # gVisor cannot restore a UDP socket without its address, and the agent does not see them all.
-                machine, inherited = None, guest.addresses if guest else []
+                inherited = guest.addresses if guest else []
 
     @contextlib.asynccontextmanager
     async def scratch(self, project: str, origin: Origin, bind: Bind) -> AsyncIterator[Machine]:

@@ -99,7 +99,7 @@ class Builds:
         if info.timed_out:
             raise BuildError(f"the command took over {format_duration(self._images.settings.step_timeout)}.")
         memory = f", after reaching the memory limit of {format_size(limits.memory)}" if info.oom_killed else ""
-        raise BuildError(f"the command ended with exit code {info.exit_code}{memory}.")
+        raise BuildError(f"the command ended with exit code {info.exit_code}{memory}. (A step has no network.)")
 
     async def _run_command(self, machine: Machine, step: Step, report: Report) -> ProcessInfo:
         async def script() -> AsyncIterator[bytes]:

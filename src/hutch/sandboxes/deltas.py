@@ -1,9 +1,11 @@
 """Takes from a machine what its files differ by from its image."""
 
 import asyncio
+import os
 from contextlib import aclosing
 from pathlib import Path
 from types import NoneType
+from typing import BinaryIO
 
 from ..guest.framing import Kind
 from ..host.parts import Parts
@@ -46,9 +48,14 @@ async def receive_delta(machine: Machine, parts: Parts, capacity: Capacity, into
                         raise TooLargeError(f"The sandbox's files come to over {format_size(limit)}. {hint}")
                     if capacity.disk_spare() < len(payload):
                         raise disk_full()
-                    await asyncio.to_thread(file.write, payload)
+                    await asyncio.to_thread(_write_sparsely, file, payload)
                     deadline.reschedule(started + _QUIET_SECONDS + time_to_move(file.tell()))
+                file.truncate()
     except TimeoutError:
         raise UnavailableError("The sandbox's agent took too long to send its files.") from None
     env: dict[str, str] = parse(Environment, payload)
     return env
+
+
+def _write_sparsely(file: BinaryIO, data: bytes) -> None:
+    file.seek(len(data), os.SEEK_CUR) if data == bytes(len(data)) else file.write(data)

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import secrets
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
-from ..models.errors import InvalidError
+from ..models.errors import HutchError, InvalidError
 from ..models.records import SandboxInfo
 from ..models.requests import MAX_TAGS, Fork
 from ..store import sandboxes as stored
@@ -61,35 +62,57 @@ class Forks:
             return [record.info for record in earlier]
         for record in earlier:  # A crash cut that attempt short, and all must be of one moment.
             await self._lifecycle.take_back(record)
+        env, forked_from = request.env, source.info.id if isinstance(source, Sandbox) else None
         async with contextlib.AsyncExitStack() as drafts:
             if isinstance(source, Snapshot):
-                origin, forked_from = self._origins.of_snapshot(source), None
+                origin = self._origins.of_snapshot(self._snapshots.find(project, source.info.id))
                 drafts.enter_context(self._snapshots.pinning(source.info.id))
                 await drafts.enter_async_context(origin.opened())
             else:
-                request, forked_from = _inheriting(request, source.info), source.info.id
-                origin = await self._capture_moment(source, request, drafts)
+                request, env = _inheriting(request, source.info), (source.record.env or {}) | env
+                origin = await drafts.enter_async_context(self._moment(source, request))
             infos = [replace(self._lifecycle.describe(project, origin, request), forked_from=forked_from) for _ in keys]
             records = [stored.SandboxRecord(info, "", key, mark) for info, key in zip(infos, keys, strict=True)]
-            starts = (self._lifecycle.start(record, origin, request.env) for record in records)
-            outcomes = await asyncio.gather(*starts, return_exceptions=True)
+            await self._start_all(records, origin, env)
+        return infos
+
+    async def _start_all(self, records: list[stored.SandboxRecord], origin: Origin, env: dict[str, str]) -> None:
+        starts = (self._lifecycle.start(record, origin, env, tentative=True) for record in records)
+        outcomes = await asyncio.gather(*starts, return_exceptions=True)
         if failure := next((outcome for outcome in outcomes if isinstance(outcome, BaseException)), None):
             await asyncio.gather(*map(self._lifecycle.take_back, records))
             raise failure
-        return [record.info for record in records]
+        for fork in outcomes:
+            if isinstance(fork, Sandbox) and fork.machine:
+                fork.machine.mark_used()
 
-    async def _capture_moment(self, source: Sandbox, request: Fork, drafts: contextlib.AsyncExitStack) -> Origin:
-        """It stays in the lineage, as a snapshot that has been deleted."""
-        async with source.changing:
-            snapshot = await drafts.enter_async_context(self._capture.memory(source, "fork"))
-            check_fit(origin := self._origins.of_snapshot(snapshot), request.memory or source.info.memory)
-            drafts.enter_context(self._snapshots.pinning(snapshot.info.id))
-            moment = stored_snapshots.SnapshotRecord(replace(snapshot.info, size=0, deleted_at=datetime.now(UTC)), None)
-            insert, event = partial(stored_snapshots.insert, record=moment), ("forked", f"into {request.count}")
-            async with self._snapshots.writing:
-                await self._ledger.record(source, {"head": moment.info.id}, event, insert)
-                self._snapshots.add(Snapshot(moment))
-        return origin
+    @contextlib.asynccontextmanager
+    async def _moment(self, source: Sandbox, request: Fork) -> AsyncIterator[Origin]:
+        """If the block succeeds, it stays in the lineage, as a snapshot that has been deleted."""
+        async with contextlib.AsyncExitStack() as drafts:
+            async with source.changing:
+                snapshot = await drafts.enter_async_context(self._capture.memory(source, "fork"))
+                origin, info = self._origins.of_snapshot(snapshot), snapshot.info
+                check_fit(origin, request.memory or source.info.memory, request.disk or source.info.disk)
+                drafts.enter_context(self._snapshots.pinning(info.id, info.parent))
+                moment = stored_snapshots.SnapshotRecord(replace(info, size=0, deleted_at=datetime.now(UTC)), None)
+                async with self._snapshots.writing:
+                    await self._ledger.record(
+                        source, {"head": info.id}, None, partial(stored_snapshots.insert, record=moment)
+                    )
+                    self._snapshots.add(Snapshot(moment))
+            try:
+                yield origin
+            except HutchError as error:
+                failure = error
+                async with source.changing:
+                    if source.info.head == info.id:
+                        await self._ledger.record(source, {"head": info.parent}, None)
+            else:
+                self._ledger.note(source, "forked", f"into {request.count}")
+                return
+        await self._snapshots.delete([])
+        raise failure
 
 
 def _inheriting(request: Fork, source: SandboxInfo) -> Fork:

@@ -32,7 +32,8 @@ class Freeze:
         self._machine, self._instance, self._calls = machine, machine.instance, calls
         self._awake = contextlib.ExitStack()
         self._frozen = False
-        self.size = machine.cgroup.memory_held() + machine.instance.disk_used(str(machine.manifest.disk_device))
+        self._stored = machine.instance.disk_used(str(machine.manifest.disk_device))
+        self.size = machine.cgroup.memory_held() + self._stored
 
     async def save(self, into: Path) -> Guest:
         """The guest's processes run on afterwards."""
@@ -53,7 +54,8 @@ class Freeze:
             addresses=addresses,
             limits=machine.allotment.limits,
             held=cgroup.memory_held(),
-            heap=cgroup.anonymous_memory() - manifest.allowance,
+            stored=self._stored,
+            heap=machine.allotment.heap(),
         )
         machine.allotment.lift()
         try:
@@ -61,7 +63,7 @@ class Freeze:
         finally:
             machine.port.hang_up()
             with contextlib.suppress(OSError):  # It has died, or the host's disk is full.
-                machine.allotment.lower(guest.heap + manifest.allowance)
+                machine.allotment.lower(guest.heap)
                 manifest.save(machine.directory)
         return guest
 

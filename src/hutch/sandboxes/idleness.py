@@ -11,8 +11,8 @@ from .machine import Machine
 from .sandbox import Sandbox
 
 # A server that only waits still wakes now and then, and CPU time is counted in whole ticks.
-_BUSY_SHARE, _TICK_SECONDS = 0.02, 0.01
-_CHECKS, _LONGEST_GAP_SECONDS = 4, 30
+_BUSY_SHARE, _NOISE_SECONDS = 0.02, 0.01
+_LAST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.25, 15
 
 
 class _Activity(BaseModel):
@@ -22,19 +22,18 @@ class _Activity(BaseModel):
 
 async def until_idle(sandbox: Sandbox, machine: Machine, seconds: float) -> float:
     """Returns the moment since which it has been."""
-    since, first = time.monotonic(), None
+    since, gap, last = time.monotonic(), 0.0, None
     while True:
         now = None
         if not sandbox.channel.in_use and not sandbox.changing.locked():
             with contextlib.suppress(HutchError):
                 now = await machine.channel.call("activity", {}, _Activity)
-        if (
-            not (now and first)
-            or sandbox.channel.last_used > since
-            or now.mark != first.mark
-            or now.cpu - first.cpu > _BUSY_SHARE * seconds + _TICK_SECONDS
-        ):
-            since, first = time.monotonic(), now
-        elif time.monotonic() - since >= seconds:
+        quiet = now and last and now.mark == last.mark and now.cpu - last.cpu <= _BUSY_SHARE * gap + _NOISE_SECONDS
+        if not quiet or sandbox.channel.last_used > since:
+            since = time.monotonic()
+        elif time.monotonic() - since >= seconds and gap <= _LAST_GAP_SECONDS:
             return since
-        await asyncio.sleep(min(seconds / _CHECKS, _LONGEST_GAP_SECONDS))
+        # The last look is a short one, or a process that had only just got busy would pass for idle.
+        left = seconds - (time.monotonic() - since)
+        gap, last = min(max(left - _LAST_GAP_SECONDS, _LAST_GAP_SECONDS), _LONGEST_GAP_SECONDS), now
+        await asyncio.sleep(gap)

@@ -10,7 +10,7 @@ from functools import partial
 
 from ..host.config import Limits
 from ..images import base
-from ..models.errors import ConflictError, NotRunningError, UnavailableError
+from ..models.errors import ConflictError, NotFoundError, NotRunningError, UnavailableError
 from ..models.records import SandboxInfo, State
 from ..models.requests import CreateSandbox, NewSandbox
 from ..models.units import format_duration, format_size
@@ -84,7 +84,7 @@ class Lifecycle:
     def describe(self, project: str, origin: Origin, request: NewSandbox) -> SandboxInfo:
         defaults = limits_of(origin.snapshot) if origin.snapshot else self._workshop.limits
         limits = {name: getattr(request, name) or getattr(defaults, name) for name in Limits.model_fields}
-        check_fit(origin, limits["memory"])
+        check_fit(origin, limits["memory"], limits["disk"])
         snapshot = origin.snapshot.id if origin.snapshot else None
         return SandboxInfo(
             id=secrets.token_hex(8),
@@ -109,10 +109,14 @@ class Lifecycle:
             head=snapshot,
         )
 
-    async def start(self, record: stored.SandboxRecord, origin: Origin, env: Mapping[str, str]) -> Sandbox:
+    async def start(
+        self, record: stored.SandboxRecord, origin: Origin, env: Mapping[str, str], tentative: bool = False
+    ) -> Sandbox:
+        """A crash undoes one that is `tentative`, until its machine is marked as used."""
+        record.env = dict(env) if origin.snapshot else None
         self._directory.add(sandbox := Sandbox(record))
         await sandbox.changing.acquire()
-        await self._background.finish(self._start(sandbox, origin, {**origin.env, **env}))
+        await self._background.finish(self._start(sandbox, origin, {**origin.env, **env}, tentative))
         return sandbox
 
     async def move(
@@ -134,7 +138,7 @@ class Lifecycle:
         )
 
         async def bind(warm: bool, machine: Machine, seconds: float) -> None:
-            await machine.claim(info, origin.env, seconds, resumed)
+            await machine.claim(info, {**origin.env, **(sandbox.record.env or {})}, seconds, resumed)
 
         async with contextlib.AsyncExitStack() as undo:
             if not old:
@@ -160,6 +164,9 @@ class Lifecycle:
         """Works in any state, and again."""
         if sandbox.queueing and not sandbox.queueing.expired():
             sandbox.queueing.reschedule(0)
+        if sandbox.machine and sandbox.changing.locked():  # So that no save keeps this waiting.
+            sandbox.ending = sandbox.ending or ("destroyed", reason)
+            sandbox.machine.kill()
         await self.end(sandbox, "destroyed", reason)
 
     async def end(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
@@ -199,9 +206,14 @@ class Lifecycle:
     def _origin(self, project: str, request: CreateSandbox) -> Origin:
         if request.snapshot:
             return self._origins.of_snapshot(self._snapshots.find(project, request.snapshot))
-        return self._origins.of_image(project, request.image or base.NAME)
+        try:
+            return self._origins.of_image(project, request.image or base.NAME)
+        except NotFoundError:
+            if any(each.info.name == request.image for each in self._snapshots.requested(project)):
+                raise NotFoundError(f"{request.image!r} is a snapshot, not an image. Give it as `snapshot`.") from None
+            raise
 
-    async def _start(self, sandbox: Sandbox, origin: Origin, env: dict[str, str]) -> None:
+    async def _start(self, sandbox: Sandbox, origin: Origin, env: dict[str, str], tentative: bool) -> None:
         """Releases `sandbox.changing`, which the caller took before anybody else could see the sandbox."""
         info = sandbox.info
         try:
@@ -211,7 +223,8 @@ class Lifecycle:
                 undo.callback(self._capacity.release)
                 machine = await self._pools.claim(info.project, origin, partial(self._bind, sandbox, env))
                 undo.pop_all()
-            machine.mark_used()
+            if not tentative:
+                machine.mark_used()
             info.state, sandbox.machine = "running", machine
             await sandbox.channel.resume(machine.port)
             self._ledger.on_change(sandbox)
@@ -259,6 +272,8 @@ class Lifecycle:
             changes: Changes = {"state": state, "paused_by": None, "paused_in": None}
             if sandbox.info.state != "failed":  # Why it failed says more than why it was cleared away.
                 changes |= {"reason": reason, "ended_at": datetime.now(UTC)}
+            if state == "destroyed":
+                changes["env"] = None
             if state == "failed":
                 if sandbox.machine:
                     sandbox.info.console = sandbox.machine.read_console()
@@ -284,10 +299,17 @@ class Lifecycle:
             await self._snapshots.delete(own)
 
 
-def check_fit(origin: Origin, memory: int) -> None:
-    if origin.guest and memory < min(origin.guest.held, origin.guest.limits.memory):
-        held = format_size(origin.guest.held)
-        raise ConflictError(f"The snapshot has {held} of memory in use, more than the limit of {format_size(memory)}.")
+def check_fit(origin: Origin, memory: int, disk: int) -> None:
+    if not (guest := origin.guest):
+        return
+    for what, limit, used, before in (
+        ("memory", memory, guest.held, guest.limits.memory),
+        ("disk", disk, guest.stored, guest.limits.disk),
+    ):
+        if limit < min(used, before):
+            raise ConflictError(
+                f"It has {format_size(used)} of {what} in use, more than the limit of {format_size(limit)}."
+            )
 
 
 def _provenance(info: SandboxInfo) -> str:

@@ -26,6 +26,7 @@ class Manifest(BaseModel):
     cgroup_version: int
     cgroup: dict[str, str]
     limits: Limits
+    heap: int = 0
     allowance: int = 0
     disk_blocks: int
     disk_device: str | None = None

@@ -71,12 +71,12 @@ class MemoryGuard:
 
     async def _run(self) -> None:
         alarmed = asyncio.Event()
-        if self._allotment.memory_lifted and self._excess() <= 0:
+        if self._allotment.memory_lifted and self._excess() <= _SLACK:
             # On a thread, as the kernel may first have to write out a snapshot's worth of cache.
             self._lowering = asyncio.create_task(asyncio.to_thread(self._take_back))
             await asyncio.shield(self._lowering)
         # An earlier daemon may have died with a loan outstanding.
-        if self._excess() > 0 or not self._take_back():
+        if self._excess() > _SLACK or not self._take_back():
             alarmed.set()
         lender = asyncio.create_task(self._lend_on_alarm(alarmed))
         try:

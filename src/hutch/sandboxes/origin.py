@@ -25,7 +25,7 @@ class Guest(BaseModel):
     """How a guest stood when it was saved.
 
     `bound` are the addresses that its agent saw sockets bound to, and `addresses` all that it had. `held` is its
-    memory in use, and `heap` the runtime's part of that.
+    memory in use, `heap` the runtime's part of that, and `stored` its disk in use.
     """
 
     key: str
@@ -34,6 +34,7 @@ class Guest(BaseModel):
     addresses: list[str]
     limits: Limits
     held: int
+    stored: int
     heap: int
 
 

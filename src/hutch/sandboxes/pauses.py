@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import partial
 
 from ..models.errors import HostError, HutchError
@@ -68,7 +69,7 @@ class Pauses:
             async with turns:
                 try:
                     await self.pause(sandbox, "shutdown", lambda: sandbox.machine is not None)
-                except HutchError as error:
+                except (HutchError, OSError) as error:
                     return f"{sandbox.label}: {error}" if sandbox.machine and not sandbox.ending else None
             return None
 
@@ -153,4 +154,7 @@ class Pauses:
 def restarted_ttl(sandbox: Sandbox) -> Changes:
     """A time to live that ended in a pause starts again with the sandbox."""
     info = sandbox.info
-    return {"expires_at": from_now(info.ttl)} if info.paused_by == "ttl" and not info.expires_at else {}
+    ended = (
+        info.paused_by and info.on_expiry == "pause" and not (info.expires_at and info.expires_at > datetime.now(UTC))
+    )
+    return {"expires_at": from_now(info.ttl)} if ended else {}

@@ -3,10 +3,11 @@
 import contextlib
 from functools import partial
 
-from ..models.errors import ConflictError, DamagedError, RewoundError
+from ..models.errors import ConflictError, DamagedError, HostError, HostFullError, RewoundError
+from ..models.requests import Restore
 from ..store import snapshots as stored
 from .background import Background
-from .ledger import Changes, Ledger
+from .ledger import Changes, Ledger, check_replay, fingerprint
 from .lifecycle import Lifecycle, check_fit
 from .origins import Origins
 from .pauses import restarted_ttl
@@ -30,34 +31,35 @@ class Rewinds:
         self._kept, self._ledger, self._lifecycle = kept, ledger, lifecycle
         self._snapshots, self._capture, self._origins, self._background = snapshots, capture, origins, background
 
-    async def restore(self, sandbox: Sandbox, reference: str, key: str | None) -> None:
+    async def restore(self, sandbox: Sandbox, request: Restore, key: str | None) -> None:
         """Of a running, paused or failed sandbox. A retry with the same `key` does nothing."""
-        await self._background.finish(self._restore(sandbox, reference, key))
+        await self._background.finish(self._restore(sandbox, request, key))
 
-    async def _restore(self, sandbox: Sandbox, reference: str, key: str | None) -> None:
+    async def _restore(self, sandbox: Sandbox, request: Restore, key: str | None) -> None:
         info = sandbox.info
         async with sandbox.changing:
-            if key and key == sandbox.record.restore_key:
-                return
+            last_key, _, last_request = (sandbox.record.restore_key or "").partition("\n")
+            if key and key == last_key:
+                return check_replay(last_request, fingerprint(request))
             if info.state in ("starting", "destroyed"):
                 raise sandbox.not_running()
-            target = self._snapshots.find(info.project, reference)
+            target = self._snapshots.find(info.project, request.snapshot)
             if target.info.id not in self._snapshots.history_of(info):
                 advice = "Create a sandbox from it instead."
                 raise ConflictError(f"Snapshot {target.label} is not in the history of {sandbox.label}. {advice}")
             paused_in = [self._snapshots[id] for id in [sandbox.record.paused_in] if id]
             with self._snapshots.pinning(target.info.id, info.head):
-                await self._rewind(sandbox, target, key)
+                await self._rewind(sandbox, target, request.discard, key and f"{key}\n{fingerprint(request)}")
         automatic = [s for s in self._snapshots if s.info.sandbox == info.id and s.info.taken_by == "restore"]
-        await self._snapshots.delete([*automatic[: -self._kept], *paused_in])
+        return await self._snapshots.delete([*automatic[: -self._kept], *paused_in])
 
-    async def _rewind(self, sandbox: Sandbox, target: Snapshot, key: str | None) -> None:
+    async def _rewind(self, sandbox: Sandbox, target: Snapshot, discard: bool, key: str | None) -> None:
         info, origin = sandbox.info, self._origins.of_snapshot(target)
-        check_fit(origin, info.memory)
+        check_fit(origin, info.memory, info.disk)
         changes: Changes = {"head": target.info.id, "generation": info.generation + 1, "restore_key": key}
         changes |= {"reason": None, "ended_at": None, "console": None, **restarted_ttl(sandbox)}
         async with origin.opened(), contextlib.AsyncExitStack() as drafts:
-            left = await self._save_what_is_left(sandbox, drafts)
+            left = None if discard else await self._save_what_is_left(sandbox, drafts)
             message = f"to {target.label}" + (f"; the state before is {left.info.id}" if left else "")
             record = partial(stored.insert, record=left.record) if left else None
             old = await self._lifecycle.move(sandbox, origin, changes, ("restored", message), record)
@@ -76,7 +78,9 @@ class Rewinds:
             return None
         try:
             left = await drafts.enter_async_context(self._capture.memory(sandbox, "restore", leaving=True))
+            await self._capture.seal(left)
         except DamagedError:  # What it was paused in is lost already, and a restore is the way out.
             return None
-        await self._capture.seal(left)
+        except (HostError, HostFullError) as error:
+            raise type(error)(f"{error} To restore it without saving it first, ask to discard its state.") from error
         return left

@@ -18,6 +18,8 @@ class Sandbox:
         self.queueing: asyncio.Timeout | None = None
         # Held for a whole change of state, so that changes happen in turn.
         self.changing = asyncio.Lock()
+        # Held for the whole of a snapshot, most of which does not involve the sandbox.
+        self.snapshotting = asyncio.Lock()
         self.channel = Channel()
         self.channel.close(self.not_running)
 

@@ -54,6 +54,8 @@ class AsyncImages(Connected):
         self, archive: Path, *, name: str | None = None, progress: Progress | None = None
     ) -> ImageInfo:
         """An OCI archive or the output of `docker save`, compressed or not."""
+        if os.path.isdir(archive):
+            raise InvalidError(f"{archive} is a directory. If it is an OCI layout, make a tar of its contents.")
         with local_errors(InvalidError), open(archive, "rb") as file:
             request: dict[str, object] = {"name": name and image_name(name)}
             return await make_image(self._client, "import", request, progress, ("archive", file))

@@ -78,7 +78,7 @@ class AsyncProcess:
     def _visit(self, cursor: bool = False) -> Visit:
         """Holding a terminal is one long call."""
         visit = self._timeline.visit(self._generation if cursor or self._viewer else None)
-        visit.waits_out_pauses = bool(self._viewer)
+        visit.waits_out_pauses, visit.subject_since = bool(self._viewer), self._generation
         return visit
 
     async def _describe(self, visit: Visit, wait: float) -> ProcessInfo:

@@ -120,9 +120,10 @@ class AsyncSandbox(Connected):
         """That many copies of it as it is now, or none. `tags` and `env` add to its own."""
         return await _fork(self._client, self._path, count, options)
 
-    async def restore(self, snapshot: str | HasId) -> SandboxInfo:
-        """Rewinds it to a snapshot in its history, after taking one of the state that it leaves."""
-        return self._see(await create(self._client, f"{self._path}/restore", {"snapshot": reference_to(snapshot)}))
+    async def restore(self, snapshot: str | HasId, *, discard: bool = False) -> SandboxInfo:
+        """Rewinds it to a snapshot in its history. Unless told to `discard` the state that it leaves, saves that."""
+        request = {"snapshot": reference_to(snapshot), "discard": discard}
+        return self._see(await create(self._client, f"{self._path}/restore", request))
 
     async def pause(self) -> SandboxInfo:
         """Moves it to disk. Calls that are under way wait for `resume`, and new ones raise PausedError."""

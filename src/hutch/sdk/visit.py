@@ -4,7 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 
-from ..models.errors import PausedError, WaitTimeoutError
+from ..models.errors import NotFoundError, PausedError, RewoundError, WaitTimeoutError
 from ..models.records import GENERATION
 from .client import Client, Query
 from .transport import Interrupted, Reply
@@ -30,6 +30,8 @@ class Visit(Client):
     def __init__(self, timeline: Timeline, generation: int | None) -> None:
         self._timeline, self._client = timeline, timeline.client
         self.generation, self.deadline = generation, math.inf
+        # The generation in which what it asks about was known to exist.
+        self.subject_since = math.inf
         super().__init__(self._client.endpoint, self._client.transport)
         self.has_answered, self.on_waiting = self._client.has_answered, self._client.on_waiting
 
@@ -46,6 +48,8 @@ class Visit(Client):
             waits = isinstance(error, Interrupted) or (isinstance(error, PausedError) and self.waits_out_pauses)
             if waits and time.monotonic() > self.deadline:
                 raise WaitTimeoutError("The process has not ended yet.") from None
+            if isinstance(error, NotFoundError) and self.subject_since < self._timeline.generation:
+                raise RewoundError(f"{error} The sandbox has been restored since it started.") from None
             if not isinstance(error, PausedError):  # It may have had its effect.
                 self.generation, self.waits_out_pauses = known, True
             raise

@@ -25,6 +25,7 @@ class SandboxRecord:
     """`fingerprint` is a hash of the request, to tell a retry from a reuse of `idempotency_key`.
 
     `paused_in` is the snapshot that holds it while it is paused, and `restore_key` the key of its last restore.
+    `env` is kept only if it started from a snapshot, since a restore to that one would lose it.
     """
 
     info: SandboxInfo
@@ -33,6 +34,7 @@ class SandboxRecord:
     fingerprint: str
     paused_in: str | None = None
     restore_key: str | None = None
+    env: dict[str, str] | None = None
 
 
 def insert(connection: sa.Connection, record: SandboxRecord, message: str) -> None:

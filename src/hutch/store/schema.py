@@ -59,6 +59,7 @@ sandboxes = sa.Table(
     sa.Column("generation", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("paused_in", sa.Text),
     sa.Column("restore_key", sa.Text),
+    sa.Column("env", sa.JSON),
     sa.Index("sandboxes_id", "id", unique=True),
     sa.Index("sandboxes_idempotency", "project", "idempotency_key", unique=True),
     sa.Index("sandboxes_name", "project", "name"),

@@ -96,7 +96,7 @@ async def restore_sandbox(
     request: Request, sandbox: str, restore: Restore, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Rewinds it to a snapshot in its history, after saving the state that it leaves."""
-    await service(request).rewinds.restore(found := await find(request, sandbox), restore.snapshot, idempotency_key)
+    await service(request).rewinds.restore(found := await find(request, sandbox), restore, idempotency_key)
     return Json(found.info)
 
 

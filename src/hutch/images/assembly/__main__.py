@@ -109,7 +109,8 @@ def _explain(error: Exception) -> HutchError:
             return BuildError("The image is over `max_size`, which is set under [images].")
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         return disk_full() if full else HostError(f"The image cannot be made: {error}")
-    return BuildError(f"The image or one of its layers is malformed: {error!r:.300}")
+    detail = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
+    return BuildError(f"The image or one of its layers is malformed or incomplete: {detail:.300}")
 
 
 def main() -> None:

@@ -38,8 +38,7 @@ class Layout:
         self.config = self._json(config)
         if len(self.layers) > _MOST_LAYERS:
             raise BuildError(f"The image has more than {_MOST_LAYERS} layers.")
-        if (built_for := f"{self.config.get('os')}/{self.config.get('architecture')}") != f"linux/{ARCHITECTURE}":
-            raise BuildError(f"The image is for {built_for:.50}, and this host is linux/{ARCHITECTURE}.")
+        check_platform(self.config)
 
     def open(self, name: str) -> IO[bytes]:
         if not (file := self._find(posixpath.normpath(name))):
@@ -65,6 +64,11 @@ class Layout:
             if "manifests" not in index:
                 return index
         raise BuildError("The image's indexes are nested too deeply.")
+
+
+def check_platform(config: dict[str, Any]) -> None:
+    if (built_for := f"{config.get('os')}/{config.get('architecture')}") != f"linux/{ARCHITECTURE}":
+        raise BuildError(f"The image is for {built_for:.50}, and this host is linux/{ARCHITECTURE}.")
 
 
 def _the_one(images: list[dict[str, Any]]) -> dict[str, Any]:

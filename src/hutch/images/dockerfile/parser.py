@@ -11,13 +11,13 @@ from ...models.errors import BuildError
 
 MAX_INSTRUCTIONS, MAX_STAGES = 1000, 100
 # These say how a container is to be run, which is for a sandbox's caller to say.
-WITHOUT_EFFECT = {"CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
+WITHOUT_EFFECT = {"CMD", "ENTRYPOINT", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL"}
 _FLAGS = {
     "FROM": {"platform"},
     "RUN": {"mount", "network"},
     "COPY": {"from", "chown", "chmod", "link"},
     "ADD": {"chown", "chmod", "link"},
-    **{keyword: set[str]() for keyword in ("ARG", "ENV", "SHELL", "USER", "WORKDIR")},
+    **{keyword: set[str]() for keyword in ("ARG", "ENV", "SHELL", "USER", "VOLUME", "WORKDIR")},
 }
 # Escapes, quoted text and arithmetic are matched only so that a `<<` in them is passed over.
 _PASSED_OVER = r"""\\.|'[^']*+'?|"(?:[^"\\]|\\.)*+"?|\$\(\([^)]*+"""
@@ -121,6 +121,8 @@ def _instruction(number: int, line: str, following: Iterator[tuple[int, str]]) -
     while flag := re.match(r"--([\w-]+)(?:=(\S*))?\s*", made.text):
         if flag[1] not in _FLAGS[made.keyword] or len(made.flags) > 64:
             raise BuildError(f"{made.where}Hutch does not support {made.keyword} --{flag[1]:.50}.")
+        if flag[1] == "mount" and ("type=cache" not in (flag[2] or "").split(",") or "from=" in flag[2]):
+            raise BuildError(f"{made.where}Hutch does not support RUN --mount, except for an empty cache.")
         made.flags.append((flag[1], flag[2] or ""))
         made.text = made.text[flag.end() :]
     if not made.text:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ...models.errors import HostError
 
-KNOWN_BUILD = "20240729.0"
-_FILES = ("checkpoint.img", "pages_meta.img", "pages.img")
+STATE = "checkpoint.img"
+_FILES = (STATE, "pages_meta.img", "pages.img")
 _CHECKPOINT = {
     "method": "containerManager.Checkpoint",
     "arg": {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True},

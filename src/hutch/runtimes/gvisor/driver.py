@@ -10,7 +10,8 @@ from pathlib import Path
 from ...host.processes import HostProcess
 from ...models.errors import HostError
 from ..interface import Launch, Saved, time_to_move
-from . import control
+from . import control, handshakes
+from .install import DEBIANS_BUILD
 from .runsc import CRASH_LOG, Runsc
 
 _REPORT_SIZE = 8 << 10
@@ -28,8 +29,9 @@ class GvisorInstance:
 
     async def save(self, into: Path, seconds: float) -> None:
         try:
-            if self._build == control.KNOWN_BUILD:
+            if self._build == DEBIANS_BUILD:
                 await asyncio.wait_for(control.checkpoint(self._directory, into), seconds)
+                await asyncio.to_thread(handshakes.mend, into / control.STATE)
             else:
                 await self._runsc.checkpoint(into, seconds)
         except TimeoutError:

@@ -10,16 +10,17 @@ from ...host.config import Setup
 from ...host.progress import step
 from ...models.errors import HostError
 
-OLDEST_BUILD = "20240729"
+# Hutch works around the faults of this one. Those that follow have them too, until the second.
+DEBIANS_BUILD, OLDEST_OTHER_BUILD = "20240729.0", "20250106"
 
 
 def find_runsc(cache: Cache, setup: Setup) -> tuple[Path, str]:
     """Its path and build. The owner's own comes first."""
     if own := setup.runsc or programs.find("runsc"):
-        if (build := _build_of(own)) >= OLDEST_BUILD:
+        if (build := _build_of(own)) >= OLDEST_OTHER_BUILD or build == DEBIANS_BUILD:
             return Path(own).resolve(), build
         if setup.runsc:
-            raise HostError(f"{own} is build {build}, and Hutch needs {OLDEST_BUILD} or later.")
+            raise HostError(f"{own} is build {build}, and Hutch needs {OLDEST_OTHER_BUILD} or later.")
 
     def download(out: Path) -> None:
         packages.require(packages.TO_DOWNLOAD)

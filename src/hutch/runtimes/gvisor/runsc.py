@@ -9,7 +9,7 @@ from pathlib import Path
 from ...host import namespaces, programs
 from ...host.processes import HostProcess
 from ...models.errors import HostError
-from ..interface import Launch
+from ..interface import Launch, TooSlow
 from .spec import DISK, describe
 
 CRASH_LOG = "crash.log"
@@ -89,7 +89,7 @@ class Runsc:
         with runsc, contextlib.closing(HostProcess(runsc.pid)) as process:
             if not process.ends_within(seconds):
                 runsc.kill()
-                raise HostError(f"runsc did not finish within {seconds:.0f} s")
+                raise TooSlow(f"runsc did not finish within {seconds:.0f} s")
         if runsc.returncode:
             raise HostError(f"runsc failed with exit code {runsc.returncode}")
 

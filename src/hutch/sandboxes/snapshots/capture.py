@@ -141,8 +141,9 @@ def _saving(sandbox: Sandbox) -> Iterator[None]:
         with _refusing_a_full_disk():
             yield
     except HutchError as error:
-        if sandbox.ending:
+        if sandbox.ending or not (sandbox.machine and sandbox.machine.alive):
+            sandbox.ending = sandbox.ending or ("failed", "it stopped while it was being saved")
             raise sandbox.not_running() from error
         if isinstance(error, HostFullError):
             raise
-        raise HostError(f"Sandbox {sandbox.label} could not be saved, and runs on: {error}") from error
+        raise HostError(f"Sandbox {sandbox.label} could not be saved: {str(error).rstrip('.')}.") from error

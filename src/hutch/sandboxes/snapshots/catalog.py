@@ -36,6 +36,7 @@ class Catalog:
         self._database, self._parts, self._directory, self._background = database, parts, directory, background
         self._all: dict[str, Snapshot] = {}
         self._pins: list[str | None] = []
+        self._going: set[str] = set()
         self._latest = _EPOCH
 
     def __iter__(self) -> Iterator[Snapshot]:
@@ -71,7 +72,7 @@ class Catalog:
             matches = [s for s in candidates if s.info.id.startswith(reference) and not s.info.deleted_at]
         if len(matches) > 1:
             raise ConflictError(f"More than one snapshot id starts with {reference!r}; give more of it.")
-        if not matches:
+        if not matches or matches[0].info.id in self._going:
             raise NotFoundError(f"There is no snapshot {reference!r:.80}.")
         return matches[0]
 
@@ -98,7 +99,7 @@ class Catalog:
         history = self.history_of(sandbox) if sandbox else self._all
         found = [
             info
-            for info in reversed(self._infos().values())
+            for info in sorted(self._infos().values(), key=_position, reverse=True)
             if info.project == project and _listed(info) and info.id in history and (deleted or not info.deleted_at)
             if tags.items() <= info.tags.items() and (cursor is None or _position(info) < cursor)
         ]
@@ -107,7 +108,7 @@ class Catalog:
     @contextlib.asynccontextmanager
     async def opened(self, snapshot: Snapshot) -> AsyncIterator[None]:
         """Its files are sound, and stay for the length of the block even if it is deleted."""
-        if snapshot.info.deleted_at and not snapshot.users:
+        if (snapshot.info.deleted_at or snapshot.info.id in self._going) and not snapshot.users:
             raise NotFoundError(f"Snapshot {snapshot.label} has been deleted.")
         async with self.kept(snapshot):
             snapshot.check = snapshot.check or self._background.start(self._check(snapshot), must_finish=True)
@@ -165,7 +166,12 @@ class Catalog:
                 return
             for snapshot in snapshots:
                 self.vault.unsettle(snapshot.info.id)
-            await self._database.run(write)
+            # Nothing may start from them while the tree is rewritten without them.
+            self._going = {snapshot.info.id for snapshot in snapshots}
+            try:
+                await self._database.run(write)
+            finally:
+                self._going = set()
             for snapshot in snapshots:
                 vars(snapshot.info).update(gone)
             for id, parent in parents.items():

@@ -32,13 +32,16 @@ class Taking:
 
     async def _take(self, sandbox: Sandbox, request: TakeSnapshot, key: str | None) -> tuple[SnapshotInfo, bool]:
         project, mark = sandbox.info.project, fingerprint(request, sandbox.info.id)
-        async with sandbox.changing, contextlib.AsyncExitStack() as drafts:
+        async with sandbox.snapshotting, contextlib.AsyncExitStack() as drafts:
             for earlier in self._catalog.requested(project) if key else []:
                 if earlier.record.idempotency_key == key:
                     check_replay(earlier.record.fingerprint, mark)
                     return earlier.info, False
             self._admit(project, request, 1)
-            snapshot = await drafts.enter_async_context(self._capture.memory(sandbox, "request"))
+            async with sandbox.changing:
+                snapshot = await drafts.enter_async_context(self._capture.memory(sandbox, "request"))
+                drafts.enter_context(self._catalog.pinning(snapshot.info.parent))
+                generation = sandbox.info.generation
             if request.files_only:
                 snapshot = await drafts.enter_async_context(self._capture.files(snapshot))
             info = snapshot.info
@@ -47,12 +50,15 @@ class Taking:
             info.name, info.tags = request.name, request.tags
             info.expires_at = info.created_at + timedelta(seconds=request.ttl) if request.ttl else None
             snapshot.record.idempotency_key, snapshot.record.fingerprint = key, mark
-            async with self._catalog.writing:
-                await self._record(sandbox, snapshot, self._admit(project, request, info.size))
+            async with sandbox.changing, self._catalog.writing:
+                # A restore or a fork may have moved it on meanwhile.
+                still_there = (sandbox.info.head, sandbox.info.generation) == (info.parent, generation)
+                head = info.id if still_there else sandbox.info.head
+                await self._record(sandbox, snapshot, head, self._admit(project, request, info.size))
         await self._catalog.announce()
         return info, True
 
-    async def _record(self, sandbox: Sandbox, snapshot: Snapshot, replaced: Snapshot | None) -> None:
+    async def _record(self, sandbox: Sandbox, snapshot: Snapshot, head: str | None, replaced: Snapshot | None) -> None:
         def write(connection: sa.Connection) -> None:
             if replaced:
                 stored.update(connection, replaced.info.id, {"name": None})
@@ -60,7 +66,7 @@ class Taking:
 
         what = "files" if snapshot.info.files_only else "memory and files"
         event = "snapshotted", f"{what} as {snapshot.label}, {format_size(snapshot.info.size)}"
-        await self._ledger.record(sandbox, {"head": snapshot.info.id}, event, write)
+        await self._ledger.record(sandbox, {"head": head}, event, write)
         if replaced:
             replaced.info.name = None
         self._catalog.add(snapshot)
@@ -73,7 +79,8 @@ class Taking:
             raise QuotaError(f"There are already {len(others)} snapshots. {advice.format('max_count')}")
         if (used := sum(other.info.size for other in others)) + size > settings.quota:
             taken = f"Snapshots take {format_size(used)} of their quota of {format_size(settings.quota)}"
-            raise QuotaError(f"{taken}, which leaves no room for this one. {advice.format('quota')}")
+            this = f" of {format_size(size)}" if size > 1 else ""
+            raise QuotaError(f"{taken}, which leaves no room for another{this}. {advice.format('quota')}")
         holder = next((other for other in others if request.name and other.info.name == request.name), None)
         if holder and not request.replace:
             raise ConflictError(f"Snapshot {holder.info.id} has the name {request.name!r}. Remove it, or replace it.")

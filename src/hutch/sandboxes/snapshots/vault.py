@@ -33,7 +33,8 @@ class Vault:
             os.link(file, self.state(id) / file.name)
 
     def size(self, id: str) -> int:
-        return sum(file.stat().st_size for file in self.state(id).iterdir())
+        """Without holes."""
+        return sum(min(status.st_size, status.st_blocks * 512) for status in map(os.stat, self.state(id).iterdir()))
 
     async def seal(self, id: str) -> dict[str, str]:
         """Puts the files on disk, and returns their checksums."""

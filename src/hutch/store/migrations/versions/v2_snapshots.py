@@ -21,6 +21,7 @@ def upgrade() -> None:
         sa.Column("generation", sa.BigInteger, nullable=False, server_default="0"),
         sa.Column("paused_in", sa.Text),
         sa.Column("restore_key", sa.Text),
+        sa.Column("env", sa.JSON),
     ):
         op.add_column("sandboxes", column)
 
