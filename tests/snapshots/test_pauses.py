@@ -22,6 +22,19 @@ print(*sorted(server.accept()[0].recv(1).decode() for _ in range(4)))
 """
 
 
+MANY_CONNECTIONS = """
+import socket
+server = socket.create_server(("127.0.0.1", 9000))
+while True:
+    for _ in range(1500):
+        client = socket.create_connection(("127.0.0.1", 9000), timeout=20)
+        server.accept()[0].close()
+        client.recv(1)
+        client.close()
+    print(input("done"))
+"""
+
+
 def events(sandbox):
     return [event.type for event in sandbox.history()]
 
@@ -125,6 +138,17 @@ def test_connections_that_wait_for_a_full_backlog_are_made_afterwards(sandbox):
     sandbox.resume()
     process.write("\n")
     assert process.wait(30).stdout.split() == list("0123")
+
+
+@pytest.mark.slow
+def test_connections_that_have_closed_stall_no_new_ones_afterwards(sandbox):
+    process = sandbox.start(["python3", "-c", MANY_CONNECTIONS])
+    output = process.output()
+    assert next(output).text == "done"
+    sandbox.pause()
+    sandbox.resume()
+    process.write("\n")
+    assert "done" in next(chunk.text for chunk in output if chunk.text.strip())
 
 
 def test_a_ttl_that_destroys_does_so_while_paused(daemon):

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -170,6 +171,28 @@ def test_a_daemon_killed_half_way_leaves_the_source_usable_and_no_debris(daemon,
     for snapshot in Snapshot.list():
         with snapshot.fork()[0] as copy:
             assert remember(copy) == (["kept"],) * 2
+
+
+@pytest.mark.slow
+def test_what_was_acknowledged_survives_a_power_cut(small_host_disk, own_daemon, tmp_path):
+    """A copy of the device under the home has only what the file system had sent to it."""
+    daemon = own_daemon(parent=small_host_disk)
+    paused, running = Sandbox.create(), Sandbox.create()
+    for sandbox in (paused, running):
+        start_keeper(sandbox)
+        remember(sandbox, "kept")
+    paused.pause()
+    snapshot = running.snapshot()
+    subprocess.run(["cp", "--sparse=always", tmp_path / "image", tmp_path / "cut"], check=True)
+    daemon.destroy_all()
+    assert daemon.cli("shutdown").returncode == 0
+    subprocess.run(["umount", "--lazy", small_host_disk], check=True)
+    subprocess.run(["mount", "-o", "loop", tmp_path / "cut", small_host_disk], check=True)
+    (tmp_path / "cut").unlink()
+    daemon.start()
+    assert (paused.resume().state, running.info().state) == ("running", "failed")
+    running.restore(snapshot)
+    assert [remember(each) for each in (paused, running)] == [(["kept"],) * 2] * 2
 
 
 @pytest.mark.slow

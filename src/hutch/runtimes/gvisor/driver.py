@@ -10,7 +10,7 @@ from pathlib import Path
 from ...host.processes import HostProcess
 from ...models.errors import HostError
 from ..interface import Launch, Saved, time_to_move
-from . import control, handshakes
+from . import control, tcp_states
 from .install import DEBIANS_BUILD
 from .runsc import CRASH_LOG, Runsc
 
@@ -31,7 +31,7 @@ class GvisorInstance:
         try:
             if self._build == DEBIANS_BUILD:
                 await asyncio.wait_for(control.checkpoint(self._directory, into), seconds)
-                await asyncio.to_thread(handshakes.mend, into / control.STATE)
+                await asyncio.to_thread(tcp_states.mend, into / control.STATE)
             else:
                 await self._runsc.checkpoint(into, seconds)
         except TimeoutError:
