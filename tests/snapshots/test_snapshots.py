@@ -176,7 +176,8 @@ def test_a_daemon_killed_half_way_leaves_the_source_usable_and_no_debris(daemon,
 @pytest.mark.slow
 def test_what_was_acknowledged_survives_a_power_cut(small_host_disk, own_daemon, tmp_path):
     """A copy of the device under the home has only what the file system had sent to it."""
-    daemon = own_daemon(parent=small_host_disk)
+    daemon = own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "10M"\n', parent=small_host_disk)
+    os.sync()  # The settings, which the test wrote.
     paused, running = Sandbox.create(), Sandbox.create()
     for sandbox in (paused, running):
         start_keeper(sandbox)

@@ -10,6 +10,7 @@ from ...host import namespaces, programs
 from ...host.processes import HostProcess
 from ...models.errors import HostError
 from ..interface import Launch, TooSlow
+from .shortcut import skip_barrier_registration
 from .spec import DISK, describe
 
 CRASH_LOG = "crash.log"
@@ -76,6 +77,7 @@ class Runsc:
         return [str(self._program), *_FLAGS, *arguments, self._directory.name]
 
     def _run(self, command: list[str], stdin: int, console: int, seconds: float) -> None:
+        skip_barrier_registration()
         runsc = subprocess.Popen(
             command,
             stdin=stdin,
