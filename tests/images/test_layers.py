@@ -7,6 +7,8 @@ from support.oci import Image, busybox, entry, link, tar, with_a_shell
 
 from hutch import BuildError, Images, InvalidError, Pools, Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_image_with_no_python_no_c_library_and_no_shell(load):
     load(Image(tar(("busybox", busybox()))))
@@ -126,7 +128,6 @@ def test_an_archive_without_a_name_needs_one(load):
         load(Image(tar()), name=None)
 
 
-@pytest.mark.slow
 def test_a_layer_that_expands_past_the_limit_is_cut_short(own_daemon, tmp_path):
     daemon = own_daemon('[pool]\nsize = 0\n[images]\nmax_size = "60M"\n')
     (tmp_path / "bomb").write_bytes(Image(*(tar((name, b"x" * (25 << 20))) for name in "abc")).oci_archive())

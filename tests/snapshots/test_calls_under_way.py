@@ -12,6 +12,8 @@ from support.screen import Screen
 
 from hutch import WaitTimeoutError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["snapshot", "pause"])
 def disturbing(request, sandbox):
@@ -103,7 +105,6 @@ def test_a_tree_in_both_directions(sandbox, disturbing, tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == files
 
 
-@pytest.mark.slow
 def test_a_terminal(daemon, sandbox, disturbing):
     screen = Screen(daemon, "shell", sandbox.id)
     screen.shows("#")
@@ -142,7 +143,6 @@ def test_time_spent_paused_does_not_count_against_a_timeout(sandbox):
     assert endless.wait(5).timed_out
 
 
-@pytest.mark.slow
 def test_a_fork_takes_over_no_call(daemon, sandbox):
     forks = []
 

@@ -7,6 +7,7 @@ from support.memory import remember, start_keeper
 
 from hutch import HostFullError, Sandbox, Snapshot
 
+pytestmark = pytest.mark.slow
 UDP = """
 import socket, sys
 mapped = "::ffff:" if sys.argv[1] == "dual" else ""
@@ -87,7 +88,6 @@ def test_a_retry_makes_no_more_forks(daemon, sandbox):
     assert (fork(3).status_code, len(Sandbox.list())) == (409, 3)
 
 
-@pytest.mark.slow
 def test_a_fork_that_does_not_fit_makes_none(own_daemon):
     daemon = own_daemon("[pool]\nsize = 0\n[capacity]\nmax_sandboxes = 3\nqueue_timeout = 0\n")
     sandbox = Sandbox.create()

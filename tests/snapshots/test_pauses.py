@@ -9,6 +9,7 @@ from support.memory import remember, start_keeper
 
 from hutch import DamagedError, HostFullError, NotRunningError, PausedError, Sandbox
 
+pytestmark = pytest.mark.slow
 FULL_BACKLOG = """
 import socket, threading, time
 server = socket.create_server(("127.0.0.1", 9000), backlog=1)
@@ -64,7 +65,6 @@ def test_destroying_a_paused_sandbox_ends_the_calls_that_wait_for_it(daemon, san
     assert not list(daemon.home.glob("snapshots/*"))
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_two_hundred_rounds_keep_every_write(daemon, sandbox):
     start_keeper(sandbox)
@@ -80,7 +80,6 @@ def test_two_hundred_rounds_keep_every_write(daemon, sandbox):
     assert len(sandbox.run("hostname -I").stdout.split()) == 1
 
 
-@pytest.mark.slow
 def test_a_command_is_followed_through_a_pause_and_a_restart(daemon, sandbox):
     with ThreadPoolExecutor() as threads:
         running = threads.submit(sandbox.run, "until [ -e go ]; do sleep .05; done; echo once >>count; cat count")
@@ -93,7 +92,6 @@ def test_a_command_is_followed_through_a_pause_and_a_restart(daemon, sandbox):
         assert running.result().stdout == "once\n"
 
 
-@pytest.mark.slow
 def test_an_idle_sandbox_pauses_and_wakes_but_a_busy_one_does_not(daemon):
     idle, spinning, printing, waited_for = (Sandbox.create(idle_pause=1, cpus=0.3) for _ in range(4))
     start_keeper(idle)
@@ -140,7 +138,6 @@ def test_connections_that_wait_for_a_full_backlog_are_made_afterwards(sandbox):
     assert process.wait(30).stdout.split() == list("0123")
 
 
-@pytest.mark.slow
 def test_connections_that_have_closed_stall_no_new_ones_afterwards(sandbox):
     process = sandbox.start(["python3", "-c", MANY_CONNECTIONS])
     output = process.output()
@@ -167,7 +164,6 @@ def test_a_damaged_pause_is_named_and_a_restore_is_the_way_out(daemon, sandbox):
     assert (sandbox.info().state, sandbox.restore(snapshot).state) == ("paused", "running")
 
 
-@pytest.mark.slow
 def test_a_pause_makes_room_and_a_resume_needs_it(own_daemon):
     own_daemon("[pool]\nsize = 0\n[capacity]\nmax_sandboxes = 1\nqueue_timeout = 0\n")
     first = Sandbox.create()
@@ -177,7 +173,6 @@ def test_a_pause_makes_room_and_a_resume_needs_it(own_daemon):
     assert first.resume().state == "running"
 
 
-@pytest.mark.slow
 def test_shutdown_pauses_everything_and_sigterm_nothing(own_daemon):
     daemon = own_daemon("")
     working, idle, paused = (Sandbox.create() for _ in range(3))
@@ -197,7 +192,6 @@ def test_shutdown_pauses_everything_and_sigterm_nothing(own_daemon):
     assert (remember(working), remember(idle)) == ((["kept"],) * 2, (["kept"], None))
 
 
-@pytest.mark.slow
 def test_a_shutdown_that_cannot_pause_everything_stops_nothing(small_host_disk, own_daemon):
     daemon = own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "600M"\n', parent=small_host_disk)
     small, large = Sandbox.create(), Sandbox.create(name="large")

@@ -11,6 +11,8 @@ from support.memory import remember, start_keeper
 
 from hutch import ConflictError, RewoundError, Sandbox, Snapshot
 
+pytestmark = pytest.mark.slow
+
 
 def parents():
     return {each.name: each.last_seen.parent and Snapshot.get(each.last_seen.parent).name for each in Snapshot.list()}
@@ -32,7 +34,6 @@ def test_a_sandbox_goes_back_and_forth_and_can_undo_a_restore(sandbox):
     assert remember(sandbox) == (["a", "b", "c", "unsaved"],) * 2
 
 
-@pytest.mark.slow
 def test_the_last_eight_states_that_were_left_are_kept_until_the_sandbox_ends(sandbox):
     start = sandbox.snapshot()
     for number in range(10):
@@ -160,7 +161,7 @@ def test_a_failed_or_a_paused_sandbox_is_restored_to_running(sandbox):
 
 @pytest.mark.parametrize(
     "count",
-    [pytest.param(20, marks=pytest.mark.slow), pytest.param(500, marks=[pytest.mark.soak, pytest.mark.timeout(3600)])],
+    [20, pytest.param(500, marks=[pytest.mark.soak, pytest.mark.timeout(3600)])],
 )
 def test_restores_in_a_row_under_load(daemon, sandbox, count):
     start_keeper(sandbox)

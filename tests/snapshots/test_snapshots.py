@@ -24,6 +24,8 @@ from hutch import (
     Snapshot,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_memory_and_disk_agree_with_the_moment_whatever_happens_afterwards(daemon, sandbox):
     start_keeper(sandbox)
@@ -85,7 +87,6 @@ def test_a_destroyed_sandbox_has_nothing_to_save(sandbox):
             action()
 
 
-@pytest.mark.slow
 def test_the_quota_refuses_new_snapshots_and_keeps_the_old(own_daemon):
     daemon = own_daemon('[pool]\nsize = 0\n[snapshots]\nquota = "30M"\n')
     sandbox = Sandbox.create()
@@ -115,7 +116,6 @@ def test_a_damaged_snapshot_is_named_and_changes_nothing(daemon, sandbox, damage
     assert len(Sandbox.list()) == len(Snapshot.list()) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("when", ["before", "during"])
 def test_a_full_host_disk_leaves_the_source_usable_and_no_debris(small_host_disk, own_daemon, when):
     daemon = own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "10M"\n', parent=small_host_disk)
@@ -146,7 +146,6 @@ def test_a_full_host_disk_leaves_the_source_usable_and_no_debris(small_host_disk
     assert remember(sandbox.snapshot().fork()[0]) == (["kept"],) * 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("action", ["snapshots", "pause", "restore", "fork"])
 def test_a_daemon_killed_half_way_leaves_the_source_usable_and_no_debris(daemon, sandbox, action):
     start_keeper(sandbox)
@@ -173,7 +172,6 @@ def test_a_daemon_killed_half_way_leaves_the_source_usable_and_no_debris(daemon,
             assert remember(copy) == (["kept"],) * 2
 
 
-@pytest.mark.slow
 def test_what_was_acknowledged_survives_a_power_cut(small_host_disk, own_daemon, tmp_path):
     """A copy of the device under the home has only what the file system had sent to it."""
     daemon = own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "10M"\n', parent=small_host_disk)
@@ -196,7 +194,6 @@ def test_what_was_acknowledged_survives_a_power_cut(small_host_disk, own_daemon,
     assert [remember(each) for each in (paused, running)] == [(["kept"],) * 2] * 2
 
 
-@pytest.mark.slow
 def test_a_disk_that_is_full_of_random_data_is_saved_and_restored(daemon):
     sandbox = Sandbox.create(disk="300M", memory="128M")
     assert "No space left" in sandbox.run("cat /dev/urandom >fill").stderr
@@ -215,7 +212,6 @@ def test_a_disk_that_is_full_of_random_data_is_saved_and_restored(daemon):
         assert "oom" not in [event.type for event in each.history()]
 
 
-@pytest.mark.slow
 def test_saving_a_sandbox_near_its_memory_limit_kills_nothing_and_keeps_the_limit(daemon):
     sandbox = Sandbox.create(memory="256M")
     assert sandbox.run("mkdir t; cd t; seq 30000 | xargs touch").exit_code == 0
@@ -254,7 +250,6 @@ def test_paging_misses_no_snapshot_that_took_long(daemon, sandbox):
     assert [each["id"] for each in first["snapshots"] + second["snapshots"]] == expected
 
 
-@pytest.mark.slow
 def test_a_create_that_races_a_deletion_keeps_its_lineage_or_is_refused(sandbox):
     root = sandbox.snapshot()
     for number in range(12):
@@ -290,7 +285,6 @@ def test_a_pool_holds_copies_of_a_snapshot_and_follows_its_name(daemon, sandbox)
     assert (pool.ready, pool.error) == (0, "There is no snapshot 'ready'.")
 
 
-@pytest.mark.slow
 def test_a_snapshots_pool_outlives_the_daemon_and_ends_with_the_snapshot(daemon, sandbox):
     snapshot = sandbox.snapshot()
     Pools().set(snapshot, 1, wait=True)
@@ -303,7 +297,6 @@ def test_a_snapshots_pool_outlives_the_daemon_and_ends_with_the_snapshot(daemon,
     assert [pool.image for pool in Pools().list()] == ["base"]
 
 
-@pytest.mark.slow
 def test_snapshots_outlive_an_upgrade_of_the_runtime(own_daemon, tmp_path):
     daemon = own_daemon()
     paused, running = Sandbox.create(), Sandbox.create()
@@ -348,3 +341,12 @@ def test_a_sandbox_that_dies_between_snapshots_leaves_no_debris(daemon, sandbox)
             break
     assert eventually(lambda: sandbox.info().state == "failed")
     assert not daemon.debris()
+
+
+def test_the_daemons_own_calls_never_get_in_the_way_of_a_save(sandbox):
+    """It asks after a resume who holds terminals, and a tenth of a second after each call whether it may doze."""
+    for number in range(40):
+        sandbox.pause()
+        sandbox.resume()
+        time.sleep(0.09 + number / 2000 if number % 2 else 0)
+    assert sandbox.run("echo fine").stdout == "fine\n"

@@ -1,7 +1,7 @@
 """Saves a running guest without its callers losing a byte."""
 
+import asyncio
 import contextlib
-from collections.abc import Callable
 from ipaddress import IPv4Address
 from pathlib import Path
 from types import NoneType
@@ -41,8 +41,9 @@ class Freeze:
         self._frozen = True
         self._awake.enter_context(machine.awake())
         machine.port.hang_up(keep=1)
-        async with self._calls.suspending() as ports:
-            frozen = await machine.channel.call("freeze", {"ports": ports}, _Frozen, urgent=True)
+        # The daemon's own calls too: gVisor cannot save a connection from outside that is still being made.
+        async with self._calls.suspending() as theirs, machine.channel.suspending() as ours:
+            frozen = await machine.direct.call("freeze", {"ports": theirs + ours}, _Frozen)
         await machine.memory.stop()
         machine.port.hang_up()
         addresses = [*manifest.inherited, manifest.link.guest_address]
@@ -75,26 +76,24 @@ class Freeze:
         if not self._frozen:
             return
         self._frozen = False
+        machine = self._machine
         with self._awake:
-            if self._machine.alive:
+            if machine.alive:
                 self._instance.wake()
-                self._machine.memory.start()
-                await thaw(self._machine, self._calls.suspended_ports)
-            if self._machine.alive:
-                await self._calls.resume(self._machine.port)
+                machine.memory.start()
+                await thaw(machine, self._calls.suspended_ports + machine.channel.suspended_ports)
+            if machine.alive:
+                await asyncio.gather(self._calls.resume(machine.port), machine.channel.resume(machine.port))
 
 
-async def thaw(
-    machine: Machine, ports: list[int], seconds: float = CALL_SECONDS, unless: Callable[[], bool] = lambda: False
-) -> None:
-    """Calls that were suspended and are not among `ports` end."""
-    async for _ in attempts(seconds, longest=1):
-        if unless():
-            continue
+async def thaw(machine: Machine, ports: list[int]) -> bool:
+    """Calls that were suspended and are not among `ports` end. False if the agent is there but has not answered."""
+    async for _ in attempts(CALL_SECONDS):
         try:
-            return await machine.channel.call("thaw", {"ports": ports}, NoneType, urgent=True)
+            await machine.direct.call("thaw", {"ports": ports}, NoneType)
+            return True
         except HutchError as error:
             if not isinstance(error, UnavailableError) or not machine.alive:
-                break
+                return True
     log.warning("an agent did not take the end of a snapshot", machine=machine.id)
-    return None
+    return False

@@ -41,7 +41,10 @@ class ClaimFailed(HostError):
 
 
 class Machine:
-    """`channel` is for the daemon's own calls. Those of a sandbox's clients have another, to the same `port`."""
+    """`channel` is for the daemon's own calls. Those of a sandbox's clients have another, to the same `port`.
+
+    Both stand still for a snapshot, and `direct` is for the calls that see to that.
+    """
 
     def __init__(self, workshop: Workshop, directory: Path, manifest: Manifest) -> None:
         self.id, self.directory, self.manifest = directory.name, directory, manifest
@@ -50,7 +53,7 @@ class Machine:
         self.port = Port(
             partial(workshop.hub.socket_for, manifest.link), manifest.link.guest_address, manifest.first_key
         )
-        self.channel = Channel(self.port)
+        self.channel, self.direct = Channel(self.port), Channel(self.port)
         self.memory = MemoryGuard(self.allotment, self.channel)
         self.instance: Instance | None = None
         self._runtime = workshop.runtime.using(workshop.parts[manifest.recipe.runtime], manifest.recipe.build)
@@ -229,8 +232,7 @@ class Machine:
         """Never asks the guest for anything, so it works whatever state that is in."""
         self._on_exit, self._killed = None, True
         self.memory.cancel()
-        self.channel.close(partial(UnavailableError, "The sandbox has stopped."))
-        self.port.close()
+        self._hang_up("The sandbox has stopped.")
         if self.instance:
             self.instance.stop()
             with contextlib.suppress(OSError):
@@ -251,8 +253,7 @@ class Machine:
 
     async def detach(self) -> None:
         """Lets go of it and leaves it as it is."""
-        self.channel.close(partial(UnavailableError, "The daemon is stopping."))
-        self.port.close()
+        self._hang_up("The daemon is stopping.")
         await self.memory.stop()
         if self._doze:
             self._doze.close()
@@ -319,12 +320,17 @@ class Machine:
             how = await instance.wait()
             if self._on_exit:
                 self._on_exit(how)
-            self.channel.close(partial(UnavailableError, f"The sandbox has stopped: {how}."))
+            self._hang_up(f"The sandbox has stopped: {how}.")
             return how
 
         self.instance, self._exit = instance, asyncio.create_task(report_exit())
         self._console.follow()
         self._doze = self.port.usage = Doze(instance, self.channel)
+
+    def _hang_up(self, why: str) -> None:
+        for channel in (self.channel, self.direct):
+            channel.close(partial(UnavailableError, why))
+        self.port.close()
 
     def _key(self, sandbox: str) -> str:
         """Derived, so that it need not be stored. The guest never sees the secret."""

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncIterator
 
 from ..home import Home
+from ..host.backoff import attempts
 from ..host.config import Config
 from ..host.durable import write_durably
 from ..host.processes import become_subreaper
@@ -42,6 +43,7 @@ from .terminals import Terminals
 from .workshop import Supplies, Workshop
 
 DEFAULT_PROJECT = "default"
+_LONGEST_SAVE_SECONDS = 3600
 
 
 class Sandboxes:
@@ -104,8 +106,10 @@ class Sandboxes:
 
     async def _greet(self, sandbox: Sandbox) -> None:
         """The last daemon may have died in the middle of a snapshot."""
-        if machine := sandbox.machine:
-            await thaw(machine, [], 3600, unless=sandbox.changing.locked)
+        async for _ in attempts(_LONGEST_SAVE_SECONDS):
+            async with sandbox.changing:
+                if not sandbox.machine or await thaw(sandbox.machine, []):
+                    break
         await self.terminals.await_viewers(sandbox)
 
 
