@@ -27,9 +27,14 @@ def idle(plain: PlainGvisor, scale: int) -> Iterator[str]:
     time.sleep(_IDLE_SECONDS)
     share = (_cpu_seconds() - used) / _IDLE_SECONDS / count
     each = (before - _available()) / count / (1 << 20)
+    for sandbox in Sandbox.list():
+        sandbox.pause()
+    time.sleep(5)
+    paused = (before - _available()) / count / (1 << 20)
     destroy_all()
     verdict = "met" if each <= _TARGET_MIB else "MISSED"
     yield f"8. Host memory per idle sandbox, at {count}: {each:.1f} MiB, target {_TARGET_MIB} MiB, {verdict}"
+    yield f"8. Host memory per paused sandbox: {paused:.1f} MiB"
     yield f"8. CPU per idle sandbox, the daemon's included: {share:.4%} of a core"
 
 
