@@ -1,4 +1,4 @@
-"""Machines whose runtime is up but has no guest yet. Starting from one saves about half the time of a restore."""
+"""Machines whose runtime is up but has no guest yet. Starting from one saves a good third of the time of a restore."""
 
 import asyncio
 from collections.abc import Container
