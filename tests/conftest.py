@@ -1,8 +1,10 @@
+import contextlib
 import subprocess
 
 import pytest
 from hypothesis import settings
 from support.daemon import Daemon
+from support.world import World
 
 from hutch import Sandbox
 
@@ -16,6 +18,12 @@ def shared_daemon():
     daemon.start()
     yield daemon
     daemon.close()
+
+
+@pytest.fixture(scope="session")
+def world():
+    with contextlib.closing(World()) as made:
+        yield made
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +48,8 @@ def own_daemon(monkeypatch, no_other_daemon):
     """Makes daemons with settings of the test's own. The SDK talks to the last one made."""
     daemons = []
 
-    def make(config="[pool]\nsize = 0\nspares = 0\n", parent=None, start=True):
-        daemons.append(daemon := Daemon(config, parent))
+    def make(config="[pool]\nsize = 0\nspares = 0\n", parent=None, start=True, world=None):
+        daemons.append(daemon := Daemon(config, parent, world))
         monkeypatch.setenv("HUTCH_HOME", str(daemon.home))
         if start:
             daemon.start()

@@ -17,6 +17,7 @@ from .models.errors import (
     RewoundError,
     TooLargeError,
     UnavailableError,
+    UnflushedError,
     UnreachableError,
     WaitTimeoutError,
 )
@@ -26,26 +27,35 @@ from .models.records import (
     FileInfo,
     ImageInfo,
     PoolInfo,
+    Preview,
     ProcessInfo,
     SandboxInfo,
+    SecretInfo,
     SnapshotInfo,
     Transfer,
+    VolumeInfo,
 )
-from .sdk.blocking import Files, Images, Pools, Process, Sandbox, Snapshot, Watch
+from .sdk.blocking import Files, Images, Pools, PortLink, Process, Sandbox, Secrets, Snapshot, Volumes, Watch
 from .sdk.files import AsyncFiles, AsyncWatch
 from .sdk.images import AsyncImages
 from .sdk.output import Chunk, Result
 from .sdk.pools import AsyncPools
+from .sdk.ports.handle import AsyncPortLink
 from .sdk.process import AsyncProcess
 from .sdk.sandbox import AsyncSandbox, AsyncSnapshot
+from .sdk.secrets import AsyncSecrets
+from .sdk.volumes import AsyncVolumes
 
 __all__ = [
     "AsyncFiles",
     "AsyncImages",
     "AsyncPools",
+    "AsyncPortLink",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncSecrets",
     "AsyncSnapshot",
+    "AsyncVolumes",
     "AsyncWatch",
     "AuthError",
     "BuildError",
@@ -67,6 +77,8 @@ __all__ = [
     "PausedError",
     "PoolInfo",
     "Pools",
+    "PortLink",
+    "Preview",
     "Process",
     "ProcessInfo",
     "QuotaError",
@@ -75,12 +87,17 @@ __all__ = [
     "RewoundError",
     "Sandbox",
     "SandboxInfo",
+    "SecretInfo",
+    "Secrets",
     "Snapshot",
     "SnapshotInfo",
     "TooLargeError",
     "Transfer",
     "UnavailableError",
+    "UnflushedError",
     "UnreachableError",
+    "VolumeInfo",
+    "Volumes",
     "WaitTimeoutError",
     "Watch",
 ]

@@ -12,17 +12,21 @@ _LONGEST_SOCKET_PATH = 107
 class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.authority = path / "authority.pem"
         self.config = path / "hutch.toml"
         self.database = path / "hutch.db"
+        self.key = path / "key"
         self.lock = path / "daemon.lock"
         self.log = path / "daemon.log"
         self.machines = path / "machines"
         self.network = path / "network"
         self.node = path / "node"
         self.parts = path / "parts"
+        self.preview_port = path / "preview-port"
         self.snapshots = path / "snapshots"
         self.socket = path / "hutch.sock"
         self.token = path / "token"
+        self.volumes = path / "volumes"
         if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH:
             raise HostError(f"{self.socket} is too long a path for a Unix socket. Choose a shorter HUTCH_HOME.")
 

@@ -4,7 +4,8 @@ import subprocess
 import httpx
 import pytest
 from support.daemon import eventually
-from support.oci import MANIFEST, debian_program
+from support.oci import MANIFEST
+from support.programs import debian_program
 
 from hutch import Images
 

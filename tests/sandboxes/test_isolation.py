@@ -13,21 +13,20 @@ from hutch.guest.framing import AGENT_PORT
 CONNECT = "import socket, sys; print(socket.socket().connect_ex((sys.argv[1], int(sys.argv[2]))))"
 
 
-def test_a_sandbox_has_no_route_but_to_the_hub_and_the_hub_leads_nowhere(daemon, sandbox):
-    routes = sandbox.run("tail -n +2 /proc/net/route").stdout.splitlines()
-    assert [route.split()[0] for route in routes] == ["eth0"]
-    assert routes[0].split()[1] != "00000000"
+def test_the_hub_leads_nowhere(daemon, sandbox):
     assert daemon.in_hub("cat", "/proc/sys/net/ipv4/ip_forward") == "0\n"
-    assert daemon.in_hub("ss", "--no-header", "--listening", "--tcp", "--udp") == ""
     links = json.loads(daemon.in_hub("ip", "-json", "-details", "link"))
-    assert {link.get("linkinfo", {}).get("info_kind") for link in links if link["ifname"] != "lo"} == {"veth"}
+    assert {link["linkinfo"]["info_kind"] for link in links if link["ifname"] != "lo"} == {"veth", "tun"}
+    routes = json.loads(daemon.in_hub("ip", "-json", "route", "show", "table", "all"))
+    assert [(route["type"], route["dev"]) for route in routes if route["dst"] == "default"] == [("local", "lo")]
+    assert "hook prerouting priority mangle; policy drop;" in daemon.in_hub("nft", "list", "ruleset")
 
 
 def test_a_sandbox_reaches_neither_a_neighbour_nor_the_hosts_loopback(daemon, sandbox):
     def connect(address, port):
         return int(sandbox.run(["python3", "-c", CONNECT, address, str(port)]).stdout)
 
-    assert connect(Sandbox.create().run("hostname -I").stdout.split()[0], AGENT_PORT) == errno.EHOSTUNREACH
+    assert connect(Sandbox.create().run("hostname -I").stdout.split()[0], AGENT_PORT) == errno.ECONNREFUSED
     with socket.create_server(("127.0.0.1", 0)) as ours:
         assert connect(*ours.getsockname()) == errno.ECONNREFUSED
 
@@ -59,7 +58,7 @@ print(agent.recv(100))
 
 def test_nothing_of_the_host_is_inherited(sandbox):
     assert "HOST_ONLY" not in sandbox.run("env; cat /proc/1/environ").stdout
-    assert sandbox.files.read("/etc/resolv.conf") == b""
+    assert sandbox.files.read("/etc/resolv.conf") == b"nameserver 198.18.0.1\n"
     assert sandbox.run("ls /etc/apt/apt.conf.d /etc/apt/sources.list.d | grep -c mmdebstrap").stdout == "0\n"
     assert "gVisor" in sandbox.run("dmesg").stdout
 

@@ -10,7 +10,7 @@ from alembic.operations import Operations
 
 from hutch.models.errors import HostError
 from hutch.store.database import Database
-from hutch.store.migrations.versions import v1_sandboxes, v2_snapshots
+from hutch.store.migrations.versions import v1_sandboxes, v2_snapshots, v3_access
 from hutch.store.sandboxes import on_node
 from hutch.store.schema import metadata
 
@@ -27,6 +27,7 @@ def test_the_schema_suits_postgresql():
     with Operations.context(context):
         v1_sandboxes.upgrade()
         v2_snapshots.upgrade()
+        v3_access.upgrade()
     assert "number BIGSERIAL" in script.getvalue()
     assert "(project, name) WHERE state <> 'destroyed'" in script.getvalue()
 
@@ -58,3 +59,4 @@ def test_a_sandbox_of_the_first_schema_still_opens(tmp_path):
         0,
         None,
     )
+    assert (record.info.network, record.info.secrets, record.info.volumes, record.mount_keys) == ("none", [], {}, {})

@@ -29,7 +29,12 @@ def eventually(condition, seconds=15):
 
 
 class Daemon:
-    def __init__(self, config="", parent=None):
+    """In a `world`, it runs on that one's host. Anywhere else, its sandboxes have no network unless they ask."""
+
+    def __init__(self, config="", parent=None, world=None):
+        self.prefix = world.prefix("host") if world else []
+        if not world:
+            config += '\n[network]\ndefault = "none"\nresolvers = ["127.0.0.1:9"]\n'
         self.home = Path(tempfile.mkdtemp(prefix="hutch-", dir=parent or "/var/tmp"))
         (self.home / "hutch.toml").write_text(config)
         self.env = {"PATH": PATH, "HUTCH_HOME": str(self.home), "HUTCH_PORT": "0", "HOST_ONLY": "not for guests"}
@@ -43,7 +48,7 @@ class Daemon:
     def cli(self, *arguments, env=None, text=True, **options):
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
-        command = [HUTCH, *map(str, arguments)]
+        command = [*self.prefix, HUTCH, *map(str, arguments)]
         return subprocess.run(command, env=self.env | (env or {}), capture_output=True, text=text, **options)
 
     def report(self, *arguments):
@@ -99,7 +104,7 @@ class Daemon:
     def destroy_all(self):
         while sandboxes := self.http.get("/sandboxes").json()["sandboxes"]:
             for sandbox in sandboxes:
-                self.http.delete(f"/sandboxes/{sandbox['id']}").raise_for_status()
+                self.http.delete(f"/sandboxes/{sandbox['id']}", params={"force": True}).raise_for_status()
         for pool in self.http.get("/pools").json()["pools"]:
             if pool["image"] != "base":
                 self.http.delete(f"/pools/{pool['image'] or pool['snapshot']}").raise_for_status()
@@ -107,12 +112,20 @@ class Daemon:
             self.http.delete(f"/snapshots/{snapshot['id']}")
         for image in self.http.get("/images").json()["images"][:-1]:
             self.http.delete(f"/images/{image['name']}").raise_for_status()
+        for kind in ("secrets", "volumes"):
+            for each in self.http.get(f"/{kind}").json()[kind]:
+                self.http.delete(f"/{kind}/{each['name']}").raise_for_status()
+
+    def egress_pid(self):
+        return json.loads((self.home / "egress.json").read_text())["pid"]
 
     def debris(self):
         """Files that belong to no listed snapshot or paused sandbox."""
         kept = {each["id"] for each in self.http.get("/snapshots", params={"limit": 1000}).json()["snapshots"]}
         others = [path.name for path in self.home.glob("snapshots/*") if path.name not in kept]
         drafts = [path.name for path in self.home.glob("parts/.*")]
+        volumes = {f"{each['id']}.ext4" for each in self.http.get("/volumes").json()["volumes"]}
+        drafts += [path.name for path in self.home.glob("volumes/*") if path.name not in volumes]
         return drafts + (others if len(others) != self.status()["paused"] else [])
 
     def holdings(self):
@@ -127,7 +140,7 @@ class Daemon:
             if parent.exists():
                 counts[str(parent)] = sum(path.is_dir() for path in parent.iterdir())
         if (self.home / "network").exists():
-            counts["links"] = len(json.loads(self.in_hub("ip", "-json", "link"))) - 1
+            counts["links"] = len(json.loads(self.in_hub("ip", "-json", "link", "show", "type", "veth")))
         return counts
 
     def assert_holds_only_its_pool(self):
@@ -148,12 +161,14 @@ class Daemon:
         """Keeps the home, with its log, if anything is wrong."""
         self.start()
         self.destroy_all()
+        egress = Path(f"/proc/{self.egress_pid()}/stat")
         assert self.cli("shutdown").returncode == 0
+        eventually(lambda: ") Z " in _read(egress) or not egress.exists())
         eventually(lambda: not any(self.holdings().values()))
         assert not [parent for parent in self._cgroup_parents if parent.exists()]
         assert str(self.home) not in Path("/proc/self/mountinfo").read_text()
-        crashes = (self.home / "daemon.log").read_text().count("Traceback")
-        assert not crashes, f"see {self.home}/daemon.log"
+        for log in (self.home / "daemon.log", self.home / "egress.log"):
+            assert "Traceback" not in log.read_text(), f"see {log}"
         self.http.close()
         shutil.rmtree(self.home)
 

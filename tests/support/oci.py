@@ -1,30 +1,16 @@
-"""Images made for the tests, and Debian's programs to put in them and to serve them."""
+"""Images made for the tests."""
 
 import gzip
 import hashlib
 import io
 import json
-import shutil
 import tarfile
 
-from hutch.home import cache_directory
-from hutch.host import packages
-from hutch.host.cache import Cache
-from hutch.host.config import Setup
 from hutch.images.base import ARCHITECTURE
 
+from .programs import debian_program
+
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-
-
-def debian_program(package, path):
-    """Unpacked into the cache. Installing the registry would start it as a service."""
-
-    def download(out):
-        packages.require(packages.TO_DOWNLOAD)
-        (packages.unpack_debian_package(package, Setup().debian_mirror, out / "all") / path).rename(out / "program")
-        shutil.rmtree(out / "all")
-
-    return Cache(cache_directory()).entry(f"tests-{package}", download) / "program"
 
 
 def busybox():

@@ -7,11 +7,11 @@ from urllib.parse import parse_qs
 
 from fastapi import Header, Query, Request
 from pydantic import TypeAdapter, ValidationError
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, HTTPConnection
 
 from ..models.errors import InvalidError, RewoundError
+from ..models.fields import MAX_OFFSET, GuestPath, explain
 from ..models.records import GENERATION
-from ..models.requests import MAX_OFFSET, GuestPath, explain
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.service import Sandboxes
 
@@ -25,29 +25,32 @@ _GUEST_PATH: TypeAdapter[str] = TypeAdapter(GuestPath)
 
 @dataclass(frozen=True)
 class Node:
+    """`previews` is the pattern of their URLs."""
+
     sandboxes: Sandboxes
     url: str | None
+    previews: str
     shut_down: Callable[[], None]
 
 
-def node(request: Request) -> Node:
+def node(request: HTTPConnection) -> Node:
     found: Node = request.scope["node"]
     return found
 
 
-def service(request: Request) -> Sandboxes:
+def service(request: HTTPConnection) -> Sandboxes:
     return node(request).sandboxes
 
 
-def project(request: Request) -> str:
+def project(request: HTTPConnection) -> str:
     return str(request.scope["project"])
 
 
-async def find(request: Request, sandbox: str) -> Sandbox:
+async def find(request: HTTPConnection, sandbox: str) -> Sandbox:
     return await service(request).directory.find(project(request), sandbox)
 
 
-async def reach(request: Request, reference: str) -> Sandbox:
+async def reach(request: HTTPConnection, reference: str) -> Sandbox:
     """A sandbox that takes calls, in the generation that the request names. One that paused by itself wakes."""
     sandbox = await find(request, reference)
     await sandbox.channel.reach()

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..models.errors import AuthError, HutchError, InvalidError, RateLimitedError, TooLargeError
+from ..models.fields import MAX_BODY
 from ..models.records import GENERATION
-from ..models.requests import MAX_BODY
 from ..models.units import format_size
 from ..sandboxes.service import DEFAULT_PROJECT
 from ..store.tokens import digest
@@ -43,7 +43,9 @@ class Gate:
             self._spend(project)
             if project is None and scope["path"] not in _PUBLIC:
                 raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
-            if _UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"):
+            if scope["type"] == "websocket":
+                pass
+            elif _UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"):
                 receive = _with_deadline(receive)
             elif b"content-length" in headers or b"transfer-encoding" in headers:
                 receive = await _whole_body(receive, int(headers.get(b"content-length", 0)))

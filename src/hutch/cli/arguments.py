@@ -8,8 +8,7 @@ from typing import NoReturn, cast
 
 from ..models.errors import InvalidError
 from ..sdk.sandbox import ForkOptions, Options
-
-OWN_ERROR = 125
+from .reach import add_network_options, add_storage_options, mounts_of, network_of, volumes_of
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,6 +57,7 @@ class Parser(argparse.ArgumentParser):
         add("--snapshot", help="start from this instead of an image")
         add("--runtime", help="default: gvisor")
         self.add_forking()
+        add_storage_options(self)
 
     def add_forking(self) -> None:
         add = self.add_argument
@@ -69,6 +69,8 @@ class Parser(argparse.ArgumentParser):
         add("--ttl", metavar="DURATION", help="destroy it after this long, such as 1h30m")
         add("--on-expiry", choices=["destroy", "pause"], help="what the end of --ttl does; default: destroy")
         add("--idle-pause", metavar="DURATION", help="pause it when idle this long, until its next request")
+        add_network_options(self)
+        add("--secret", action="append", metavar="NAME", help="let it use a secret, whose placeholder is in $NAME")
 
     def add_process(self) -> None:
         self.add_environment()
@@ -90,7 +92,8 @@ def without_separator(words: list[str]) -> list[str]:
 
 def creation_options(options: argparse.Namespace) -> Options:
     origin = {"image": options.image, "snapshot": options.snapshot, "runtime": options.runtime}
-    return cast(Options, origin | fork_options(options))
+    storage = {"volumes": volumes_of(options), "mounts": mounts_of(options)}
+    return cast(Options, origin | storage | fork_options(options))
 
 
 def fork_options(options: argparse.Namespace) -> ForkOptions:
@@ -103,6 +106,8 @@ def fork_options(options: argparse.Namespace) -> ForkOptions:
         on_expiry=options.on_expiry,
         idle_pause=options.idle_pause,
         tags=tags_of(options),
+        network=network_of(options),
+        secrets=options.secret,
     )
 
 

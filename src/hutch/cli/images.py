@@ -3,16 +3,16 @@
 import os
 import sys
 
-from ..models.errors import HutchError
 from ..models.records import ImageInfo
 from ..models.references import split_registry
 from ..models.units import format_size
 from ..sdk.blocking import Images
 from ..sdk.build_context import read_text
-from .arguments import OWN_ERROR, Parser, assignments
+from .arguments import Parser, assignments
 from .docker_logins import docker_logins
 from .local_daemon import ensure_daemon
-from .report import print_json, print_record, print_table, printable, relative, warn
+from .reach import add_network_options, network_of
+from .report import for_each_named, print_json, print_record, print_table, printable, relative
 
 
 def image(parser: Parser, words: list[str]) -> int | None:
@@ -67,6 +67,7 @@ def build(parser: Parser, words: list[str]) -> None:
     add("--pull", action="store_true", help="pull each FROM again")
     add("-m", "--memory", metavar="SIZE", help="memory limit of a step")
     add("--disk", metavar="SIZE", help="disk limit of a step")
+    add_network_options(parser)
     parser.add_json()
     options = parser.parse_args(words)
     if len(options.names) > 1:
@@ -87,6 +88,7 @@ def build(parser: Parser, words: list[str]) -> None:
         credentials=docker_logins(lambda host: host in mentioned),
         memory=options.memory,
         disk=options.disk,
+        network=network_of(options),
         progress=show_progress,
     )
     report_image(made, options.json)
@@ -117,15 +119,7 @@ def rm(parser: Parser, words: list[str]) -> int:
     parser.add_argument("names", nargs="+", metavar="NAME")
     options = parser.parse_args(words)
     ensure_daemon()
-    code = 0
-    for name in options.names:
-        try:
-            Images().remove(name)
-            print(printable(name))
-        except HutchError as error:
-            warn(str(error))
-            code = OWN_ERROR
-    return code
+    return for_each_named(options.names, Images().remove)
 
 
 def show_progress(text: str) -> None:

@@ -8,7 +8,7 @@ from ..home import Home
 from ..models.errors import HostError, UnreachableError
 from ..sdk.client import blocking_client
 from ..sdk.endpoint import Endpoint
-from .arguments import OWN_ERROR
+from .report import OWN_ERROR
 
 
 def local_home() -> Home | None:

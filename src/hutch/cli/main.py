@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from ..models.errors import HutchError
-from .arguments import OWN_ERROR, Parser
-from .report import warn
+from .arguments import Parser
+from .report import OWN_ERROR, warn
 
 # Each command's module, and what it does. Its function has its name.
 COMMANDS = {
@@ -26,6 +26,14 @@ COMMANDS = {
     "logs": ("processes", "Print a command's output"),
     "kill": ("processes", "Signal a command and all its descendants"),
     "cp": ("copying", "Copy a file or a tree into or out of a sandbox"),
+    "network": ("network", "Show or change what a sandbox may connect to"),
+    "secret": ("secrets", "Keys that sandboxes use but never see: set, ls, attach, detach or rm"),
+    "forward": ("ports", "Bring a sandbox's port to this machine"),
+    "preview": ("ports", "Print a signed URL for a sandbox's web server"),
+    "tunnel": ("ports", "Let a sandbox reach a port of this machine"),
+    "volume": ("volumes", "Storage that outlives sandboxes: create, ls, inspect or rm"),
+    "mount": ("mounts", "Mount an S3 bucket in a sandbox, or list its mounts"),
+    "unmount": ("mounts", "Flush a bucket's writes and unmount it"),
     "snapshot": ("snapshots", "Save sandboxes' states: create, ls, tree, inspect, save or rm"),
     "fork": ("states", "Make running copies of a sandbox or a snapshot"),
     "restore": ("states", "Rewind a sandbox to a snapshot in its history"),

@@ -3,10 +3,10 @@
 from ..models.errors import ConflictError, NotFoundError
 from ..models.records import ProcessInfo
 from ..sdk.blocking import Sandbox
-from .arguments import OWN_ERROR, Parser
+from .arguments import Parser
 from .local_daemon import ensure_daemon
 from .relay import print_output
-from .report import print_json, print_table, printable, relative
+from .report import OWN_ERROR, print_json, print_table, printable, relative
 from .terminal import interact
 
 

@@ -12,8 +12,7 @@ from ..models.errors import HutchError
 from ..models.records import ProcessInfo
 from ..sdk.blocking import Process
 from ..sdk.output import Chunk
-from .arguments import OWN_ERROR
-from .report import warn
+from .report import OWN_ERROR, warn
 
 TIMED_OUT = 124
 

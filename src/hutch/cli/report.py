@@ -2,12 +2,14 @@
 
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 
+from ..models.errors import HutchError
 from ..models.records import to_json
 from ..models.units import format_duration, format_size
 
+OWN_ERROR = 125
 _SIZES = {"memory", "disk", "size", "memory_available", "disk_available", "snapshots_size", "snapshots_quota"}
 _DURATIONS = {"ttl", "lease", "idle_pause"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -19,6 +21,19 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     print(f"hutch: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def for_each_named(names: list[str], act: Callable[[str], object]) -> int:
+    """Prints those that it succeeded for, and returns the exit code."""
+    code = 0
+    for name in names:
+        try:
+            act(name)
+            print(printable(name))
+        except HutchError as error:
+            warn(str(error))
+            code = OWN_ERROR
+    return code
 
 
 def print_json(value: object) -> None:
@@ -40,6 +55,14 @@ def print_record(record: object, leaving_out: str = "") -> None:
             return format_size(value)
         if isinstance(value, float) and name in _DURATIONS:
             return format_duration(value)
+        if name == "network" and isinstance(value, dict):
+            from ..models.rules import describe_network  # Not at the top: it would slow every command.
+
+            return describe_network(value)
+        if name == "mounts" and isinstance(value, dict):
+            return tag_list({path: each["url"] + ":ro" * each["read_only"] for path, each in value.items()})
+        if isinstance(value, list):
+            return ",".join(value)
         return tag_list(value) if isinstance(value, dict) else value
 
     fields = {name: readable(name, value) for name, value in vars(record).items() if name != leaving_out}

@@ -7,11 +7,11 @@ import posixpath
 from ..models.errors import HutchError, InvalidError
 from ..sdk.blocking import Sandbox
 from ..sdk.lease import LEASE_SECONDS
-from .arguments import OWN_ERROR, Parser, creation_options, environment_of, without_separator
+from .arguments import Parser, creation_options, environment_of, without_separator
 from .copying import download, local_landing, upload
 from .local_daemon import ensure_daemon
 from .relay import relay
-from .report import warn
+from .report import OWN_ERROR, warn
 
 
 def run(parser: Parser, words: list[str]) -> int:

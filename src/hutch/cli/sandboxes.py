@@ -10,9 +10,9 @@ from ..sdk.blocking import Sandbox
 from ..sdk.client import blocking_client
 from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
-from .arguments import OWN_ERROR, Parser, creation_options, environment_of, tags_of
+from .arguments import Parser, creation_options, environment_of, tags_of
 from .local_daemon import ensure_daemon
-from .report import print_json, print_record, print_table, printable, relative, tag_list, warn
+from .report import OWN_ERROR, print_json, print_record, print_table, printable, relative, tag_list, warn
 
 
 def create(parser: Parser, words: list[str]) -> None:
@@ -100,7 +100,9 @@ def extend(parser: Parser, words: list[str]) -> None:
 
 def rm(parser: Parser, words: list[str]) -> int:
     parser.add_choice_of_sandboxes()
-    return for_each_chosen(parser, parser.parse_intermixed_args(words), Sandbox.destroy)
+    parser.add_argument("-f", "--force", action="store_true", help="even if writes to a bucket would be lost")
+    options = parser.parse_intermixed_args(words)
+    return for_each_chosen(parser, options, lambda sandbox: sandbox.destroy(force=options.force))
 
 
 def for_each_chosen(

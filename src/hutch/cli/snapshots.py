@@ -3,11 +3,11 @@
 from ..models.errors import HutchError
 from ..models.units import format_size
 from ..sdk.blocking import Sandbox, Snapshot
-from .arguments import OWN_ERROR, Parser, tags_of
+from .arguments import Parser, tags_of
 from .images import report_image, show_progress
 from .lineage import draw_lineage
 from .local_daemon import ensure_daemon
-from .report import print_json, print_record, print_table, relative, tag_list, warn
+from .report import OWN_ERROR, print_json, print_record, print_table, relative, tag_list, warn
 
 
 def snapshot(parser: Parser, words: list[str]) -> int | None:

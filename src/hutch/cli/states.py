@@ -12,7 +12,12 @@ from .sandboxes import for_each_chosen
 
 def pause(parser: Parser, words: list[str]) -> int:
     parser.add_choice_of_sandboxes()
-    return for_each_chosen(parser, parser.parse_intermixed_args(words), Sandbox.pause, only="running")
+
+    def pause_one(sandbox: Sandbox) -> None:
+        if unflushed := sandbox.pause().unflushed:
+            warn(f"Sandbox {sandbox.name or sandbox.id} holds writes until it is resumed: {', '.join(unflushed)}")
+
+    return for_each_chosen(parser, parser.parse_intermixed_args(words), pause_one, only="running")
 
 
 def resume(parser: Parser, words: list[str]) -> int:

@@ -13,9 +13,8 @@ from collections.abc import Iterator
 
 from ..models.errors import HutchError
 from ..sdk.blocking import Process
-from .arguments import OWN_ERROR
 from .relay import exit_code, in_background, read_input, warn_of_gap, write_all
-from .report import warn
+from .report import OWN_ERROR, warn
 
 _CTRL_P, _CTRL_Q = b"\x10", b"\x11"
 _CHORD_SECONDS = 0.5

@@ -19,10 +19,12 @@ import uvloop
 from ..api.app import make_app
 from ..api.context import Node
 from ..api.gate import Gate
+from ..api.previews import serving_previews
+from ..guest.framing import MAX_PAYLOAD
 from ..home import Home
 from ..host.config import Config
 from ..host.durable import write_durably
-from ..host.ports import BACKLOG, listen_on_tcp, url_of
+from ..host.ports import BACKLOG, listen_for_previews, listen_on_tcp, url_of
 from ..models.errors import HostError
 from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
 from ..sandboxes.workshop import Supplies
@@ -75,9 +77,11 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
 
     tcp = listen_on_tcp(config.server)
     url = url_of(tcp) if tcp else None
-    async with open_sandboxes(home, config, supplies) as sandboxes:
+    for_previews = listen_for_previews(config.previews, home.preview_port)
+    previews = (config.previews.url or f"http://*.localhost:{for_previews.getsockname()[1]}").rstrip("/")
+    async with open_sandboxes(home, config, supplies) as sandboxes, serving_previews(for_previews, previews, sandboxes):
         projects = await _load_tokens(home, sandboxes.database)
-        app = Gate(make_app(), Node(sandboxes, url, shut_down), projects, config.server.requests_per_second)
+        app = Gate(make_app(), Node(sandboxes, url, previews, shut_down), projects, config.server.requests_per_second)
         server = _Server(app, stopping)
         serving = asyncio.create_task(server.serve([listen_locally(home), *([tcp] if tcp else [])]))
         gc.freeze()  # Or each full collection would walk all that was imported, in the middle of some request.
@@ -106,7 +110,10 @@ class _Server(uvicorn.Server):
             uvicorn.Config(
                 app,
                 http=BoundedHttp,
-                ws="none",
+                ws="websockets-sansio",
+                ws_max_size=MAX_PAYLOAD,
+                ws_per_message_deflate=False,
+                ws_ping_timeout=None,  # A pong waits behind whatever a slow reader has not taken.
                 lifespan="off",
                 interface="asgi3",
                 log_config=None,

@@ -2,13 +2,15 @@
 
 import os
 import struct
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from . import libc
 from .refusal import Refusal
 
 _SYSTEM_CALLS = {"x86_64": (116, 119, 117), "aarch64": (159, 149, 147)}  # setgroups, setresgid, setresuid
+_NO_ACCOUNT = (1 << 32) - 3
 
 
 class Account:
@@ -58,6 +60,17 @@ def acting_as(user: str | None) -> Iterator[None]:
         libc.call("syscall", set_uids, 0, 0, 0)
         libc.call("syscall", set_gids, 0, 0, 0)
         libc.call("syscall", set_groups, 0, None)
+
+
+def start_uncounted(*targets: Callable[[], None]) -> None:
+    """Starts threads that do not use up root's limit on processes, by having them born to another real user."""
+    set_uids = _SYSTEM_CALLS[os.uname().machine][2]
+    libc.call("syscall", set_uids, _NO_ACCOUNT, 0, 0)
+    try:
+        for target in targets:
+            threading.Thread(target=target, daemon=True).start()
+    finally:
+        libc.call("syscall", set_uids, 0, 0, 0)
 
 
 def _number(text: str, what: str) -> int:

@@ -10,9 +10,9 @@ from .family import read_proc
 _LISTENING = "0A"
 
 
-def sample() -> dict[str, object]:
+def sample(ignoring: list[int]) -> dict[str, object]:
     """Their CPU time, and a number that changes whenever one starts, ends or writes."""
-    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal() and name != "1")
+    pids = sorted({int(name) for name in os.listdir("/proc") if name.isdecimal()} - {1, *ignoring})
     ticks = written = 0
     for pid in pids:
         with contextlib.suppress(OSError):

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
 
 from . import activity, clock, files, memory, system
-from .connection import Connection, Connections, Disconnected
+from .buckets import Mounts
+from .connection import Connection, Connections, Disconnected, HandedOver
 from .delta import delta
 from .output import Spool
+from .ports import Relay, Tunnels, dial
 from .processes import MAX_RUNNING, Processes
 from .reactor import Reactor
 from .spawn import Command
 from .tree import Tally
 from .tree.pack import measure, pack
+from .trust import Trust
 from .watches import Watches
 
 TYPE_CHECKING = False  # As in `typing`, which would slow every boot.
@@ -36,13 +40,14 @@ ANSWERED = object()
 class Agent:
     """A call runs `do_<name>(connection, **arguments)`, and what that returns is its RESULT."""
 
-    def __init__(self, key: str, private_directory: int) -> None:
-        self.key = key
+    def __init__(self, key: str, hub: str, private_directory: int) -> None:
+        self.key, self._hub = key, hub
         self.reactor, self.connections = Reactor(), Connections()
         self._booted_at = time.time_ns()
         self._spool = Spool(private_directory)
         self.processes = Processes(self.reactor, self._spool)
         self._watches = Watches(self.reactor)
+        self._trust, self._tunnels, self._mounts = Trust(), Tunnels(self.reactor), Mounts(private_directory)
         self._limits: dict[str, int] = {}
         self._changes: dict[str, _Change] = {}
 
@@ -53,7 +58,7 @@ class Agent:
         return self.processes.idle()
 
     def do_activity(self, _: Connection) -> object:
-        return activity.sample()
+        return activity.sample(ignoring=self._mounts.pids())
 
     def do_claim(
         self,
@@ -63,10 +68,11 @@ class Agent:
         env: dict[str, str],
         limits: dict[str, int],
         image: dict[str, Any],
+        access: dict[str, Any],
         resumed: list[int] | None,
     ) -> None:
         """`resumed` is None unless the same sandbox goes on from a pause, with the calls on those connections."""
-        system.assume_identity(metadata)
+        system.assume_identity(metadata, self._hub)
         if limits != self._limits:
             system.assume_limits(limits["memory"], limits["processes"])
             self._spool.memory_budget = min(limits["memory"] // 16, 32 << 20)
@@ -77,11 +83,18 @@ class Agent:
         defaults = self.processes.defaults
         defaults.workdir, defaults.user, defaults.image_env = image["workdir"], image["user"], image["env"]
         defaults.env |= env
+        self.do_access(connection, **access)
         if resumed is None:
+            self._tunnels.close_all()
             for process in self.processes.all():
                 process.viewers.clear()
         self.key = new_key
         self.do_thaw(connection, resumed or [])
+
+    def do_access(self, _: Connection, certificates: str, relied_on: bool, placeholders: dict[str, str]) -> None:
+        """Variables point to the `certificates` only if they are `relied_on`, as that slows some programs."""
+        self._trust.add(certificates, self.processes.defaults.image_env)
+        self.processes.defaults.access_env = (self._trust.variables if relied_on else {}) | placeholders
 
     def do_freeze(self, _: Connection, ports: list[int]) -> object:
         """Gets ready to be saved."""
@@ -99,6 +112,7 @@ class Agent:
         raise Disconnected
 
     def do_halt(self, _: Connection) -> None:
+        self._mounts.abandon()
         self.processes.kill_all()
         deadline = time.monotonic() + _CLEAN_UP_SECONDS
         for connection in self.connections.abandon([]):  # So that no upload leaves its draft among the files.
@@ -188,6 +202,37 @@ class Agent:
 
     def do_close_watch(self, _: Connection, id: str) -> None:
         self._watches.close(id)
+
+    def do_connect(self, connection: Connection, port: int) -> None:
+        self._relay(connection, dial(port, connection.own_address))
+
+    def do_open_tunnel(self, _: Connection, id: str, port: int, replace: bool) -> None:
+        self._tunnels.open(id, port, replace)
+
+    def do_poll_tunnel(self, _: Connection, id: str, cursor: int) -> object:
+        return self._tunnels.poll(id, cursor)
+
+    def do_accept(self, connection: Connection, id: str, number: int) -> None:
+        self._relay(connection, self._tunnels.take(id, number))
+
+    def do_close_tunnel(self, _: Connection, id: str) -> None:
+        self._tunnels.close(id)
+
+    def do_mount(self, _: Connection, **mount: Any) -> None:
+        self._mounts.mount(**mount)
+
+    def do_flush(self, _: Connection, seconds: float, id: str | None, last: bool) -> object:
+        """Before the `last` one, commands are killed, which closes their files."""
+        if last:
+            self.processes.kill_commands()
+        return self._mounts.flush(seconds, id)
+
+    def do_unmount(self, _: Connection, id: str, force: bool) -> bool:
+        return self._mounts.unmount(id, force)
+
+    def _relay(self, connection: Connection, peer: socket.socket) -> None:
+        Relay(connection, peer, lambda: self.connections.close(connection)).start()
+        raise HandedOver
 
     def _absolute(self, path: str) -> str:
         return os.path.join(self.processes.defaults.workdir, path)

@@ -19,6 +19,10 @@ class Disconnected(Exception):
     """Not an OSError, so that it is never mistaken for the failure of a file operation."""
 
 
+class HandedOver(Exception):
+    """Other threads go on with the connection, and close it."""
+
+
 class Connection:
     def __init__(self, peer: socket.socket) -> None:
         peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -55,6 +59,10 @@ class Connection:
                 rest = rest[peer.send(rest) :]
             except OSError:
                 self._await_successor(peer)
+
+    @property
+    def own_address(self) -> str:
+        return str(self._peer.getsockname()[0])
 
     def send_data(self, data: bytes | memoryview) -> None:
         self.send(HEADER.pack(Kind.DATA, len(data)))
@@ -133,9 +141,10 @@ class Connections:
             self._open[port] = connection
             self._accepted.notify_all()
 
-    def remove(self, connection: Connection) -> None:
+    def close(self, connection: Connection) -> None:
         with self._accepted:
             self._open = {port: other for port, other in self._open.items() if other is not connection}
+        connection.close()
 
     def suspend(self, ports: list[int]) -> None:
         with self._accepted:

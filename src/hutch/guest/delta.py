@@ -25,12 +25,16 @@ def delta(since: int) -> Iterator[bytes]:
     yield bytes(batch) + bytes(2 * _BLOCK)
 
 
+def _unescaped(field: bytes) -> str:
+    return os.fsdecode(field.decode("unicode_escape").encode("latin-1"))
+
+
 def _entries(since: int) -> Iterator[bytes]:
     import tarfile  # Not at the top: it would slow every boot.
 
     types = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
-    with open("/proc/self/mounts") as mounts:
-        foreign = {line.split()[1] for line in mounts} - {"/"} | {PRIVATE}
+    with open("/proc/self/mounts", "rb") as mounts:
+        foreign = {_unescaped(line.split()[1]) for line in mounts} - {"/"} | {PRIVATE}
     first_names: dict[tuple[int, int], str] = {}
     pending = ["/"]
     while pending:

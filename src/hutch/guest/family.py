@@ -14,8 +14,8 @@ _KILL_SECONDS = 30.0
 class Family:
     """Once empty it serves another command: that is cheaper than removing and making a cgroup."""
 
-    def __init__(self, number: int) -> None:
-        self._path = f"{GROUPS}/{number}"
+    def __init__(self, name: int | str) -> None:
+        self._path = f"{GROUPS}/{name}"
         os.mkdir(self._path, 0o700)
 
     def enter(self) -> None:

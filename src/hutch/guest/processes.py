@@ -95,6 +95,10 @@ class Processes:
         with self._lock:
             self._known = {id: process for id, process in self._known.items() if not id.startswith(REHEARSAL)}
 
+    def kill_commands(self) -> None:
+        for process in self.all():
+            process.signal(signal.SIGKILL)
+
     def kill_all(self) -> None:
         """Returns once the agent is the only process."""
         while not self.idle():

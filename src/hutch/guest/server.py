@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from . import system
 from .agent import ANSWERED, Agent
-from .connection import Connection, Disconnected
+from .connection import Connection, Disconnected, HandedOver
 from .framing import AGENT_PORT, Kind, json_frame
 from .refusal import Refusal
 from .tree import TreeError
@@ -25,7 +25,7 @@ def main() -> None:
     os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
     os.close(null)
     os.set_blocking(2, False)  # The console is a pipe that nobody reads until the sandbox ends.
-    agent = Agent(os.environ["HUTCH_KEY"], system.boot())
+    agent = Agent(os.environ["HUTCH_KEY"], daemon_address, system.boot())
     threading.stack_size(1 << 20)
     _in_thread(agent.reactor.run)
     _in_thread(agent.processes.reap)
@@ -40,7 +40,7 @@ def main() -> None:
             try:
                 _in_thread(_serve, agent, connection)
             except RuntimeError:  # No room for a thread; the daemon tries again.
-                _close(agent, connection)
+                agent.connections.close(connection)
 
 
 def _in_thread(target: Callable[..., None], *arguments: object) -> None:
@@ -48,6 +48,7 @@ def _in_thread(target: Callable[..., None], *arguments: object) -> None:
 
 
 def _serve(agent: Agent, connection: Connection) -> None:
+    ours = True
     try:
         while True:
             kind, payload = connection.receive()
@@ -61,25 +62,23 @@ def _serve(agent: Agent, connection: Connection) -> None:
             _answer(agent, connection, request["call"], request["arguments"])
     except Disconnected:
         pass
+    except HandedOver:
+        ours = False
     finally:
-        _close(agent, connection)
+        if ours:
+            agent.connections.close(connection)
 
 
 def _answer(agent: Agent, connection: Connection, call: str, arguments: dict[str, object]) -> None:
     try:
         result = getattr(agent, f"do_{call}")(connection, **arguments)
-    except Disconnected:
+    except (Disconnected, HandedOver):
         raise
     except Exception as error:
         connection.send(json_frame(Kind.ERROR, _explain(error)))
     else:
         if result is not ANSWERED:
             connection.send(json_frame(Kind.RESULT, result))
-
-
-def _close(agent: Agent, connection: Connection) -> None:
-    agent.connections.remove(connection)
-    connection.close()
 
 
 def _explain(error: Exception) -> dict[str, object]:

@@ -45,33 +45,35 @@ def boot() -> int:
     os.mkdir(os.path.dirname(GROUPS), 0o700)
     os.mkdir(GROUPS, 0o700)
     _mount("cgroup", GROUPS, "cgroup", _MS_NOSUID_NODEV, "job")
-    _write(_MEMINFO, "")
+    write_file(_MEMINFO, "")
     _mount(_MEMINFO, "/proc/meminfo", None, _MS_BIND)
-    _write(_BOOT_ID, "")
+    write_file(_BOOT_ID, "")
     _mount(_BOOT_ID, "/proc/sys/kernel/random/boot_id", None, _MS_BIND)
-    os.unlink(TMP_PLACEHOLDER)
+    with contextlib.suppress(OSError):  # A volume may hide it.
+        os.unlink(TMP_PLACEHOLDER)
     return private
 
 
-def assume_identity(metadata: dict[str, object]) -> None:
-    _write(f"{RUN}/metadata.json", json.dumps(metadata) + "\n")
+def assume_identity(metadata: dict[str, object], resolver: str) -> None:
+    write_file(f"{RUN}/metadata.json", json.dumps(metadata) + "\n")
     if (hostname := str(metadata["id"])) == socket.gethostname():
         return
     socket.sethostname(hostname)
     digits = os.urandom(16).hex()
-    _write(_BOOT_ID, f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:]}\n")
-    _write("/etc/hostname", hostname + "\n")
-    hosts = [line for line in _read("/etc/hosts").splitlines(True) if not line.startswith(f"{_OWN_ADDRESS} ")]
+    write_file(_BOOT_ID, f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:]}\n")
+    write_file("/etc/resolv.conf", f"nameserver {resolver}\n")
+    write_file("/etc/hostname", hostname + "\n")
+    hosts = [line for line in read_file("/etc/hosts").splitlines(True) if not line.startswith(f"{_OWN_ADDRESS} ")]
     if not any("localhost" in line for line in hosts):
         hosts.insert(0, "127.0.0.1 localhost\n::1 localhost ip6-localhost\n")
-    _write("/etc/hosts", "".join(hosts).rstrip("\n") + f"\n{_OWN_ADDRESS} {hostname}\n")
+    write_file("/etc/hosts", "".join(hosts).rstrip("\n") + f"\n{_OWN_ADDRESS} {hostname}\n")
 
 
 def assume_limits(memory: int, processes: int) -> None:
     # Programs size their heaps by this, and gVisor's own copy describes the host.
     sizes = dict.fromkeys(("MemTotal", "MemFree", "MemAvailable"), memory >> 10)
     sizes |= dict.fromkeys(("Buffers", "Cached", "SwapTotal", "SwapFree"), 0)
-    _write(_MEMINFO, "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
+    write_file(_MEMINFO, "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
     # No process can be killed to free this memory, so it may take only half.
     with contextlib.suppress(OSError):
         if not os.listdir("/dev/shm"):  # A new mount would hide what a snapshot had there.
@@ -83,13 +85,13 @@ def _mount(source: str | None, target: str, kind: str | None, flags: int, option
     libc.call("mount", source, target, kind, flags, options)
 
 
-def _read(path: str) -> str:
+def read_file(path: str) -> str:
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
         return os.fsdecode(file.read(os.fstat(file.fileno()).st_size))
     return ""
 
 
-def _write(path: str, text: str) -> None:
+def write_file(path: str, text: str) -> None:
     """Whatever root has done to these files, that must not keep a snapshot from being restored."""
     # Over what is there, so that a claim has no disk block to allocate.
     with contextlib.suppress(OSError), open(os.open(path, _OVERWRITE, 0o644), "wb", buffering=0) as file:

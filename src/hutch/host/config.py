@@ -2,15 +2,48 @@
 
 import os
 import tomllib
+from functools import partial
 from typing import Annotated
+from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from ..home import Home
+from ..models.access import NetworkRules, web_url
 from ..models.errors import HostError
-from ..models.requests import Cpus, Disk, Duration, Lifetime, Memory, PoolSize, ProcessLimit, Request, Size, explain
+from ..models.fields import (
+    Cpus,
+    Disk,
+    Duration,
+    Lifetime,
+    Memory,
+    PoolSize,
+    ProcessLimit,
+    Request,
+    Size,
+    explain,
+    matching,
+)
+from ..models.rules import host_name, parse_rule
 
 DEFAULT_PORT = 8122
+
+
+def _address(text: str) -> str:
+    if not (network := parse_rule(text).network) or network.num_addresses > 1:
+        raise ValueError(f"{text!r:.80} is not an address, such as 10.0.0.2 or 10.0.0.2:53")
+    return text
+
+
+def _exception(text: str) -> str:
+    """Also takes `.example.com`, as NO_PROXY has it."""
+    return str(parse_rule("*" * text.startswith(".") + text))
+
+
+def _by_name(url: str) -> str:
+    if not host_name(urlsplit(url := web_url(url)).hostname or ""):
+        raise ValueError(f"{url!r:.80} must have a name, not an address")
+    return url
 
 
 class Server(Request):
@@ -51,6 +84,26 @@ class Images(Request):
     keep_build_steps: Duration = 7 * 86400.0
 
 
+class Network(Request):
+    """`mirrors` go from a URL to the one that stands in for it."""
+
+    default: NetworkRules = NetworkRules()
+    resolvers: list[Annotated[str, AfterValidator(_address)]] = []
+    proxy: Annotated[str, AfterValidator(partial(web_url, login=True, path=False))] | None = None
+    no_proxy: list[Annotated[str, AfterValidator(_exception)]] = []
+    ca_files: list[Annotated[str, matching("/.*", "must be an absolute path")]] = []
+    mirrors: dict[Annotated[str, AfterValidator(_by_name)], Annotated[str, AfterValidator(web_url)]] = {}
+
+
+class Previews(Request):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    url: (
+        Annotated[str, matching(r"https?://\*(\.[a-z0-9-]+)+(:\d{1,5})?/?", "must be like https://*.example.com")]
+        | None
+    ) = None
+
+
 class Setup(Request):
     debian_mirror: str = "http://deb.debian.org/debian"
     debian_security_mirror: str = "http://deb.debian.org/debian-security"
@@ -64,6 +117,8 @@ class Config(Request):
     pool: Pool = Pool()
     snapshots: Snapshots = Snapshots()
     images: Images = Images()
+    network: Network = Network()
+    previews: Previews = Previews()
     setup: Setup = Setup()
 
 

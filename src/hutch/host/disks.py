@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..models.requests import MAX_DISK
+from ..models.fields import MAX_DISK
 from . import namespaces, programs
 
 _BLOCK = 4096

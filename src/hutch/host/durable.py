@@ -1,6 +1,7 @@
 """Files that must survive a power cut."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -20,3 +21,10 @@ def write_durably(path: Path, line: str) -> None:
     flush(draft)
     draft.rename(path)
     flush(path.parent)
+
+
+def kept(path: Path, make: Callable[[], str]) -> str:
+    """What the file holds, which `make` gives the first time."""
+    if not path.exists():
+        write_durably(path, make())
+    return path.read_text().strip()

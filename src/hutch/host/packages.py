@@ -11,7 +11,7 @@ from .progress import step
 SUITE = "trixie"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 # Each program or file, and the Debian package that has it.
-TO_RUN = {"ip": "iproute2", "mkfs.ext4": "e2fsprogs"}
+TO_RUN = {"ip": "iproute2", "nft": "nftables", "mkfs.ext4": "e2fsprogs"}
 TO_DOWNLOAD = {"apt-get": "apt", "dpkg-deb": "dpkg", KEYRING: "debian-archive-keyring"}
 TO_BUILD_IMAGES = TO_DOWNLOAD | {"mmdebstrap": "mmdebstrap", "mkfs.erofs": "erofs-utils"}
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")

@@ -1,11 +1,13 @@
-"""The base image: Debian with Python, pip, git, curl, bash and a non-root user."""
+"""The base image: Debian with Python, pip, git, ssh, curl, bash and a non-root user."""
 
 import platform
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..guest.buckets import RCLONE
 from ..guest.system import PRIVATE, TMP_PLACEHOLDER, WORKSPACE
+from ..guest.trust import ROOTS
 from ..host import packages, programs
 from ..host.cache import Cache, content_key
 from ..host.config import Setup
@@ -16,8 +18,8 @@ NAME = "base"
 # As OCI and Debian call it.
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 # Raise this with any change to what is built, here or in `interpreter`.
-_RECIPE = "1"
-_PACKAGES = "python3 python3-pip python3-venv python-is-python3 git curl ca-certificates procps less vim"
+_RECIPE = "2"
+_PACKAGES = "python3 python3-pip python3-venv python-is-python3 git openssh-client curl ca-certificates procps less vim"
 _USER_ID = 1000
 # The guest's own package sources, whatever mirror the image was built from.
 _SOURCES = f"""\
@@ -66,7 +68,11 @@ def _build(out: Path, setup: Setup) -> None:
         _furnish(root)
         private = root / PRIVATE.lstrip("/")
         interpreter.extract(root, private)
+        shutil.copy(root / "etc/ssl/certs/ca-certificates.crt", private / ROOTS)
         shutil.copytree(private, out / "interpreter")
+        rclone = packages.unpack_debian_package("rclone", setup.debian_mirror, out / "rclone")
+        (rclone / "usr/bin/rclone").rename(private / RCLONE)
+        shutil.rmtree(out / "rclone")
         (root / TMP_PLACEHOLDER.lstrip("/")).touch()
         programs.run("mkfs.erofs", "--quiet", "-x-1", "-Enoinline_data", out / "rootfs.erofs", root, timeout=600)
         shutil.rmtree(root)

@@ -41,6 +41,7 @@ class Step:
     command: list[str]
     script: str | None
     delta: Path
+    offline: bool
 
 
 class Build:
@@ -216,7 +217,9 @@ class Build:
             delta.touch()
             await self._report("Using the cache\n")
         else:
-            await self._run_step(Step(await stage.assemble(), settings, command, script, delta))
+            await self._run_step(
+                Step(await stage.assemble(), settings, command, script, delta, ("network", "none") in instruction.flags)
+            )
             self._parts[part].unlink(missing_ok=True)
             await asyncio.to_thread(self._parts.add, part, delta)
         # By what it did rather than what it was: another run of it would not fit the steps that are cached after it.

@@ -17,8 +17,8 @@ from ..host import config
 from ..host.cache import content_key
 from ..host.parts import Parts
 from ..models.errors import BuildError, ConflictError, NotFoundError
+from ..models.fields import MAX_BODY, Argument, Environment, GuestPath, User, explain
 from ..models.records import ImageInfo
-from ..models.requests import MAX_BODY, Argument, Environment, GuestPath, User, explain
 from ..store import images as stored
 from ..store.database import Database
 from . import base

@@ -1,1 +1,1 @@
-"""Types and errors that cross the wire. Only `requests` uses Pydantic, which clients never load."""
+"""Types and errors that cross the wire. `fields`, `access` and `requests` use Pydantic, which clients never load."""

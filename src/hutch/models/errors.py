@@ -53,6 +53,12 @@ class QuotaError(ConflictError):
     code = "quota"
 
 
+class UnflushedError(ConflictError):
+    """Files that were written to a mounted bucket have not reached it."""
+
+    code = "unflushed"
+
+
 class TooLargeError(HutchError):
     code, status = "too_large", 413
 

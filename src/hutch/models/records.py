@@ -1,7 +1,7 @@
 """What the API reports."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
@@ -9,8 +9,12 @@ State = Literal["starting", "running", "paused", "failed", "destroyed"]
 PauseCause = Literal["request", "idle", "ttl", "shutdown"]
 SnapshotCause = Literal["request", "restore", "fork", "pause"]
 Record = TypeVar("Record")
+# "public", "none", or the lists `allow` and `deny` and a `bandwidth`.
+Network = str | dict[str, Any]
 # The header in which a request names the generation of the sandbox that it is meant for.
 GENERATION = "Hutch-Generation"
+# The message that half-closes a connection which a WebSocket carries.
+END_OF_DIRECTION = "end"
 
 
 @dataclass
@@ -18,7 +22,8 @@ class SandboxInfo:
     """`warm` says that it came from a pool. `reason` says why it ended, and `console` is kept if it failed.
 
     `snapshot` is the one that it started from, and `head` the latest that its present state descends from.
-    `generation` counts its restores.
+    `generation` counts its restores. `volumes` and `mounts` are by path, and `unflushed` names files that its
+    buckets did not have yet when it was paused.
     """
 
     id: str
@@ -28,7 +33,7 @@ class SandboxInfo:
     state: State
     image: str
     runtime: str
-    network: str
+    network: Network
     cpus: float
     memory: int
     disk: int
@@ -51,6 +56,10 @@ class SandboxInfo:
     forked_from: str | None = None
     head: str | None = None
     generation: int = 0
+    secrets: list[str] = field(default_factory=list)
+    volumes: dict[str, str] = field(default_factory=dict)
+    mounts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    unflushed: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -93,6 +102,35 @@ class ImageInfo:
     env: dict[str, str]
     workdir: str
     user: str
+
+
+@dataclass
+class SecretInfo:
+    """Never its value. `headers` are where it may be sent, besides the usual ones."""
+
+    name: str
+    hosts: list[str]
+    headers: list[str]
+    placeholder: str
+    updated_at: datetime
+
+
+@dataclass
+class VolumeInfo:
+    """`writer` and `readers` are the sandboxes that have it."""
+
+    name: str
+    id: str
+    size: int
+    created_at: datetime
+    writer: str | None = None
+    readers: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Preview:
+    url: str
+    expires_at: datetime
 
 
 @dataclass

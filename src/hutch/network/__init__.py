@@ -1,1 +1,1 @@
-"""The network between the daemon and its sandboxes."""
+"""Sandboxes' links, and their way out."""

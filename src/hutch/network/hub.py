@@ -1,13 +1,16 @@
 """A network namespace of the home's own, in which every sandbox's link ends.
 
-The hub has no other interface, no listener and no forwarding, so a sandbox reaches nothing, and the host's own
-interfaces, routes and firewall are never touched. The daemon calls agents through sockets made inside it.
+The hub leads nowhere and forwards nothing, and the host's own interfaces, routes and firewall are never touched. The
+daemon calls agents through sockets made inside it, and the egress process hears guests through its `Taps`.
 """
 
+import contextlib
+import fcntl
 import os
 import random
 import socket
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
@@ -23,8 +26,54 @@ _HUB_MAC, _GUEST_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
 _MTU = 65000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 # A new namespace copies these from the host, which may well forward.
-_SETTINGS = {"ipv4/ip_forward": 0, "ipv4/conf/all/rp_filter": 1, "ipv4/conf/default/rp_filter": 1}
+_SETTINGS = {
+    "ipv4/ip_forward": 0,
+    "ipv4/conf/all/rp_filter": 1,
+    "ipv4/conf/default/rp_filter": 1,
+    "ipv4/icmp_ratemask": 0,
+    "ipv4/tcp_syncookies": 0,
+}
 _NO_IPV6 = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
+IP_PKTINFO = 8
+_TUNSETIFF, _TUN_WITHOUT_HEADER = 0x4004_54CA, 0x1001
+_CATCH_ALL = "127.0.0.1", 1
+_SOCKET_BUFFER = 1 << 20
+# Every address is the hub's own, but for those of guests.
+_ROUTES = "link set lo up\nroute replace local default dev lo\n" + "".join(
+    f"link set {tap} txqueuelen 10000 up\naddress add {HUB_ADDRESS}/32 dev {tap}\n" for tap in ("asked", "refused")
+)
+_FIREWALL = f"""
+table ip hutch
+delete table ip hutch
+table ip hutch {{
+    set rates {{ type ipv4_addr; flags dynamic, timeout; timeout 10s; size 65535; }}
+    chain prerouting {{
+        type filter hook prerouting priority mangle; policy drop;
+        iifname "asked" meta l4proto tcp tproxy to {_CATCH_ALL[0]}:{_CATCH_ALL[1]} accept
+        iifname "refused" meta l4proto tcp reject with tcp reset
+        iifname "refused" reject with icmp type port-unreachable
+        iifname != "h*" drop
+        tcp flags & (syn | ack) != syn accept
+        fib saddr . iif oif missing drop
+        update @rates {{ ip saddr limit rate over 2000/second burst 2000 packets }} drop
+        udp dport 53 accept
+        dup to {HUB_ADDRESS[:-1]}2 device "asked" drop
+    }}
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Descriptors. Each packet that would open something is read from `asked`, and goes no further by itself.
+
+    Written back there, its connection arrives at `listener`. Written to `refused`, the hub answers it with a refusal.
+    """
+
+    asked: int
+    refused: int
+    listener: int
+    dns: int
 
 
 @dataclass(frozen=True)
@@ -80,6 +129,7 @@ class Hub:
             hub_end = f"name {link.interface} address {_HUB_MAC} mtu {_MTU} netns /proc/self/fd/{self._namespace}"
             pair = f"link add eth0 address {_GUEST_MAC} mtu {_MTU} type veth peer {hub_end}\nlink set lo up\n"
             commands = pair + _configure("eth0", dict.fromkeys([link.guest_address, *inherited]), HUB_ADDRESS, _HUB_MAC)
+            commands += f"route add default via {HUB_ADDRESS}\n"
             programs.run("ip", "-batch", "-", input=commands, pass_fds=[self._namespace])
             namespaces.enter_network(self._namespace)
             commands = _configure(link.interface, [HUB_ADDRESS], link.guest_address, _GUEST_MAC)
@@ -89,12 +139,29 @@ class Hub:
             raise
         return guest
 
+    def open_taps(self, undo: contextlib.ExitStack) -> Taps:
+        """There can be only one set at a time. While there is none, guests reach nothing."""
+        with self._inside():
+            asked, refused = (_open_tap(name, undo) for name in ("asked", "refused"))
+            programs.run("ip", "-batch", "-", input=_ROUTES)
+            listener, dns = (
+                undo.enter_context(socket.socket(type=kind)) for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM)
+            )
+            for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):  # Or a guest that does not read could take far more.
+                listener.setsockopt(socket.SOL_SOCKET, option, _SOCKET_BUFFER)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
+            listener.bind(_CATCH_ALL)
+            listener.listen(4096)
+            dns.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER)
+            dns.setsockopt(socket.IPPROTO_IP, IP_PKTINFO, 1)
+            dns.bind(("", 53))
+            programs.run("nft", "--file", "-", input=_FIREWALL)
+        return Taps(asked, refused, listener.fileno(), dns.fileno())
+
     def socket_for(self, link: Link) -> socket.socket:
-        namespaces.enter_network(self._namespace)
-        try:
+        with self._inside():
             made = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        finally:
-            namespaces.enter_network(self._host_namespace)
         try:
             # Whatever addresses a neighbour claims, this socket hears only from this link.
             made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, link.interface.encode())
@@ -110,6 +177,14 @@ class Hub:
         if not in_use:
             namespaces.unmount(self._path)
             self._path.unlink()
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        namespaces.enter_network(self._namespace)
+        try:
+            yield
+        finally:
+            namespaces.enter_network(self._host_namespace)
 
 
 def is_guest_address(address: IPv4Address) -> bool:
@@ -127,6 +202,14 @@ def _create(path: Path) -> None:
     _disable_ipv6()
     path.touch()
     namespaces.mount(_OWN_NAMESPACE, path, flags=namespaces.BIND)
+
+
+def _open_tap(name: str, undo: contextlib.ExitStack) -> int:
+    undo.callback(os.close, fd := os.open("/dev/net/tun", os.O_RDWR))
+    fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_HEADER))
+    # What is written to it has a guest's address.
+    Path(f"/proc/sys/net/ipv4/conf/{name}/rp_filter").write_text("2")
+    return fd
 
 
 def _disable_ipv6() -> None:

@@ -30,6 +30,7 @@ from ..sandboxes.workshop import Supplies
 
 OLDEST_KERNEL = (5, 14)
 _STALE_RUNTIME_DAYS = 180
+_MODULES = "veth tun nft_tproxy nft_dup_ipv4 nft_fib_ipv4 nft_reject_ipv4"
 _IN_A_CONTAINER = "Hutch needs a whole machine or a VM; an unprivileged container is not enough."
 
 
@@ -77,7 +78,7 @@ class Doctor:
     async def _examine_resources(self, scratch: Path, config: Config) -> None:
         with self._check("cgroups", f"Mount the cpu, memory and pids controllers. {_IN_A_CONTAINER}") as finding:
             finding.detail = await _try_cgroups(f"hutch-{scratch.name}")
-        with self._check("network", f"Load the veth module (`modprobe veth`). {_IN_A_CONTAINER}"):
+        with self._check("network", f"Load the modules: `modprobe -a {_MODULES}`. {_IN_A_CONTAINER}"):
             await _try_network(scratch)
         with self._check("disks", "Load the loop and ext4 modules, and keep HUTCH_HOME on ext4, XFS or Btrfs."):
             await namespaces.in_new_thread(partial(_try_disk, scratch))
@@ -134,6 +135,8 @@ async def _try_cgroups(name: str) -> str:
 async def _try_network(scratch: Path) -> None:
     with contextlib.closing(hub := await Hub.open(scratch / "network")):
         os.close(await namespaces.in_new_thread(partial(hub.plug_in, hub.reserve("doctor"))))
+        with contextlib.ExitStack() as undo:
+            hub.open_taps(undo)
 
 
 def _try_disk(scratch: Path) -> None:

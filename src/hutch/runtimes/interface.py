@@ -23,8 +23,17 @@ class TooSlow(HostError):
 
 
 @dataclass(frozen=True)
+class Share:
+    """A volume for the guest to have at `path`. `mount` puts it on a new directory, and returns the one to share."""
+
+    path: str
+    read_only: bool
+    mount: Callable[[Path], Path]
+
+
+@dataclass(frozen=True)
 class Launch:
-    """Everything that one machine runs on. `mount_disk` works only in a private mount namespace."""
+    """Everything that one machine runs on. Its disk and its shares can be mounted only in a private namespace."""
 
     directory: Path
     rootfs: Path
@@ -33,6 +42,7 @@ class Launch:
     cgroup: Cgroup
     network_namespace: int
     mount_disk: Callable[[Path], None]
+    shares: list[Share]
 
     def close(self) -> None:
         os.close(self.network_namespace)

@@ -34,7 +34,6 @@ class Boots:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
         guest = origin.guest
         inherited = guest.bound if guest else []
-        # No edition is a build's step, whose root file system is never wanted again.
         wants_spare, failures = bool(origin.edition) and not background and not inherited, 0
         async with origin.opened():
             while True:

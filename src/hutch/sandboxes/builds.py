@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import secrets
+from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
 from types import NoneType
@@ -17,10 +18,12 @@ from ..images.catalog import Config, Images
 from ..images.importing import Importer
 from ..images.uploads import Uploads
 from ..models.errors import BuildError, ConflictError, FileError, GuestError, HutchError, InvalidError, UnavailableError
+from ..models.fields import explain
 from ..models.records import ImageInfo, ProcessInfo
-from ..models.requests import BuildImage, SaveImage, StartProcess, explain
+from ..models.requests import BuildImage, SaveImage, StartProcess
 from ..models.units import format_duration, format_size
 from . import processes
+from .access import Access
 from .boots import Boots
 from .capacity import Capacity
 from .deltas import halt, receive_delta
@@ -46,11 +49,12 @@ class Builds:
         origins: Origins,
         boots: Boots,
         capacity: Capacity,
+        access: Access,
     ) -> None:
         self.uploads = Uploads(workshop.parts, images.settings.max_size, capacity.disk_spare)
         self.importer = Importer(images, self.uploads)
         self._workshop, self._images, self._snapshots, self._capture = workshop, images, snapshots, capture
-        self._origins, self._boots, self._capacity = origins, boots, capacity
+        self._origins, self._boots, self._capacity, self._access = origins, boots, capacity, access
 
     async def build(self, project: str, request: BuildImage, report: Report) -> ImageInfo:
         async with self._workshop.parts.workspace() as scratch:
@@ -78,14 +82,19 @@ class Builds:
         limits = self._workshop.limits.model_copy(update={name: size for name, size in asked.items() if size})
         recipe = self._origins.recipe(str(step.rootfs.relative_to(parts.directory)), step.settings)
 
+        network = request.network.applied_to(self._access.default) if request.network else self._access.default
+        network, refusals = "none" if step.offline else network, deque[str](maxlen=5)
+
         async def bind(machine: Machine, seconds: float) -> None:
-            await machine.assign(secrets.token_hex(32), {"id": "build"}, {}, limits, seconds)
+            await machine.assign(secrets.token_hex(32), {"id": "build"}, {}, limits, self._access.for_build(), seconds)
 
         async with self._boots.scratch(project, Origin(request.name, recipe, ""), bind) as machine:
             machine.memory.on_defeat = machine.kill
             machine.memory.start()
             try:
-                info = await self._run_command(machine, step, report)
+                with self._access.granted(machine, network, refusals.append):
+                    info = await self._run_command(machine, step, report)
+                    await self._access.confirm()
                 if not info.exit_code:
                     await halt(machine, _HALT_SECONDS)
                     await receive_delta(machine, parts, self._capacity, step.delta)
@@ -99,7 +108,8 @@ class Builds:
         if info.timed_out:
             raise BuildError(f"the command took over {format_duration(self._images.settings.step_timeout)}.")
         memory = f", after reaching the memory limit of {format_size(limits.memory)}" if info.oom_killed else ""
-        raise BuildError(f"the command ended with exit code {info.exit_code}{memory}. (A step has no network.)")
+        refused = "".join(f"\nRefused: {each}" for each in refusals)
+        raise BuildError(f"the command ended with exit code {info.exit_code}{memory}.{refused}")
 
     async def _run_command(self, machine: Machine, step: Step, report: Report) -> ProcessInfo:
         async def script() -> AsyncIterator[bytes]:

@@ -21,6 +21,7 @@ from ..models.errors import (
     UnavailableError,
     named_file_error,
 )
+from .guest_wire import GuestWire
 from .line import Line
 from .port import Port
 
@@ -28,7 +29,7 @@ R = TypeVar("R")
 Why = Callable[[], HutchError]
 Arguments = dict[str, Any]
 CALL_SECONDS = 3 * BEAT_SECONDS
-MAX_CALLS = 256
+MAX_CALLS, MAX_WIRES = 256, 512
 _DRAINED_IN_ALL = 256 << 20
 _REFUSALS = {kind.code: kind for kind in (InvalidError, NotFoundError, ConflictError)}
 
@@ -50,6 +51,7 @@ class Channel:
         self.last_used = time.monotonic()
         self._port = port
         self._lines: set[Line] = set()
+        self._wires = 0
         self._settled = asyncio.Event()
         self._on_demand: Callable[[], Awaitable[None]] | None = None
         self._closed: Why | None = None
@@ -95,6 +97,24 @@ class Channel:
                 # Frames that are already buffered need no wait, and a flood of them must not hold the loop.
                 await asyncio.sleep(0)
         yield received
+
+    @contextlib.asynccontextmanager
+    async def wire(self, name: str, arguments: Arguments) -> AsyncGenerator[GuestWire, None]:
+        """For a call that turns its line into a connection. An OSError that leaves the block becomes a HutchError."""
+        if self._wires >= MAX_WIRES:
+            raise RateLimitedError(f"The sandbox already has {MAX_WIRES} connections open.")
+        self._wires += 1
+        try:
+            async with self._request(name, arguments, CALL_SECONDS, urgent=True) as line:
+                try:
+                    if (await _receive(line, 3 * CALL_SECONDS))[0] != Kind.BEAT:
+                        raise _malformed()
+                    yield (wire := GuestWire(line))
+                    await wire.close()
+                finally:
+                    line.abort()
+        finally:
+            self._wires -= 1
 
     async def reach(self) -> Port:
         """Waits until calls can be made."""
@@ -171,7 +191,7 @@ class Channel:
         port = await self.reach()
         if era:
             raise era[0]()
-        if len(self._lines) >= MAX_CALLS and not urgent:
+        if len(self._lines) - self._wires >= MAX_CALLS and not urgent:
             raise RateLimitedError(f"The sandbox already has {MAX_CALLS} requests under way.")
         self._lines.add(line := port.take())
         reusable = timed_out = False

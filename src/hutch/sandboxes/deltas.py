@@ -10,7 +10,7 @@ from typing import BinaryIO
 from ..guest.framing import Kind
 from ..host.parts import Parts
 from ..models.errors import HutchError, TooLargeError, UnavailableError, disk_full
-from ..models.requests import Environment
+from ..models.fields import Environment
 from ..models.units import format_size
 from ..runtimes.interface import time_to_move
 from .capacity import Capacity

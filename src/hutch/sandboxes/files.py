@@ -9,6 +9,7 @@ from types import NoneType
 
 from ..guest.framing import Kind
 from ..models.errors import GuestError, TooLargeError
+from ..models.fields import MAX_DISK
 from ..models.records import FileEvent, FileInfo, Transfer
 from ..models.requests import FileChange, OpenWatch
 from ..models.units import format_size
@@ -95,7 +96,8 @@ async def close_watch(sandbox: Sandbox, id: str) -> None:
 
 def _download_limit(sandbox: Sandbox) -> int:
     """Without one, a sparse file would let the guest fill its owner's disk."""
-    return sandbox.info.disk + sandbox.info.memory + _IMAGE_SIZE
+    info = sandbox.info
+    return info.disk + info.memory + _IMAGE_SIZE + MAX_DISK * bool(info.volumes or info.mounts)
 
 
 async def _download(sandbox: Sandbox, call: str, arguments: Arguments) -> AsyncGenerator[bytes, None]:

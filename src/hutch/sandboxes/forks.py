@@ -9,15 +9,16 @@ from datetime import UTC, datetime
 from functools import partial
 
 from ..models.errors import HutchError, InvalidError
+from ..models.fields import MAX_TAGS
 from ..models.records import SandboxInfo
-from ..models.requests import MAX_TAGS, Fork
+from ..models.requests import Fork
 from ..store import sandboxes as stored
 from ..store import snapshots as stored_snapshots
 from ..store.database import Database
 from .background import Background
 from .ledger import Ledger, check_replay, fingerprint
 from .lifecycle import Lifecycle, check_fit
-from .origin import Origin
+from .origin import Origin, as_written, refuse_second_writer
 from .origins import Origins
 from .sandbox import Sandbox
 from .snapshots.capture import Capture
@@ -62,13 +63,18 @@ class Forks:
             return [record.info for record in earlier]
         for record in earlier:  # A crash cut that attempt short, and all must be of one moment.
             await self._lifecycle.take_back(record)
+        self._lifecycle.access.check_secrets(project, request.secrets or [], request.env)
         env, forked_from = request.env, source.info.id if isinstance(source, Sandbox) else None
         async with contextlib.AsyncExitStack() as drafts:
             if isinstance(source, Snapshot):
                 origin = self._origins.of_snapshot(self._snapshots.find(project, source.info.id))
+                origin = self._lifecycle.attachments.attach(project, origin, {})
+                if request.count > 1:
+                    refuse_second_writer(as_written(origin).values(), "A second fork")
                 drafts.enter_context(self._snapshots.pinning(source.info.id))
                 await drafts.enter_async_context(origin.opened())
             else:
+                refuse_second_writer(source.info.volumes.values(), "A fork")
                 request, env = _inheriting(request, source.info), (source.record.env or {}) | env
                 origin = await drafts.enter_async_context(self._moment(source, request))
             infos = [replace(self._lifecycle.describe(project, origin, request), forked_from=forked_from) for _ in keys]

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from ..host.cache import content_key
 from ..models.errors import ConflictError
-from ..models.requests import Request
+from ..models.fields import Request
 from ..store import sandboxes as stored
 from ..store.database import Database
 from .background import Background

@@ -10,6 +10,7 @@ from functools import partial
 
 from ..host.config import Limits
 from ..images import base
+from ..models.access import Bucket, check_apart
 from ..models.errors import ConflictError, NotFoundError, NotRunningError, UnavailableError
 from ..models.records import SandboxInfo, State
 from ..models.requests import CreateSandbox, NewSandbox
@@ -17,17 +18,22 @@ from ..models.units import format_duration, format_size
 from ..store import sandboxes as stored
 from ..store.database import Database
 from ..telemetry.logs import log
+from . import buckets
+from .access import Access, mount_id
+from .attachments import Attachments
 from .background import Background
 from .capacity import Capacity
 from .directory import Directory
 from .ledger import Also, Changes, Ledger, check_replay, fingerprint, from_now
 from .machine import Machine, limits_of
-from .origin import Origin
+from .origin import Origin, Reach, as_written
 from .origins import Origins
 from .pools import Pools
 from .sandbox import Sandbox
 from .snapshots.catalog import Catalog
 from .workshop import Workshop
+
+_NOT_PAUSED: Changes = {"paused_by": None, "paused_in": None, "unflushed": []}
 
 
 def _always() -> bool:
@@ -47,9 +53,11 @@ class Lifecycle:
         origins: Origins,
         pools: Pools,
         capacity: Capacity,
+        access: Access,
+        attachments: Attachments,
         background: Background,
     ) -> None:
-        self.closing = False
+        self.closing, self.access, self.attachments = False, access, attachments
         self._workshop, self._database, self._ledger, self._directory = workshop, database, ledger, directory
         self._snapshots, self._origins, self._pools = snapshots, origins, pools
         self._capacity, self._background = capacity, background
@@ -73,9 +81,10 @@ class Lifecycle:
             self._origin(project, request)  # So that a bad request destroys nothing.
             await self.destroy(existing, "replaced by a new sandbox of the same name")
         origin = self._origin(project, request)
-        info = replace(self.describe(project, origin, request), name=request.name, network=request.network)
+        info = replace(self.describe(project, origin, request), name=request.name)
         try:
-            return await self.start(stored.SandboxRecord(info, "", key, mark), origin, request.env), True
+            record = stored.SandboxRecord(info, "", key, mark)
+            return await self.start(record, origin, request.env, request.mounts), True
         except stored.KeyUsed:  # By a sandbox that has since been destroyed.
             (record,) = await self._database.run(stored.with_keys, project, [str(key)])
             check_replay(record.fingerprint, mark)
@@ -86,6 +95,7 @@ class Lifecycle:
         limits = {name: getattr(request, name) or getattr(defaults, name) for name in Limits.model_fields}
         check_fit(origin, limits["memory"], limits["disk"])
         snapshot = origin.snapshot.id if origin.snapshot else None
+        reach = origin.reach or Reach(network=self.access.default)
         return SandboxInfo(
             id=secrets.token_hex(8),
             name=None,
@@ -94,7 +104,9 @@ class Lifecycle:
             state="starting",
             image=origin.image,
             runtime=self._workshop.runtime.name,
-            network="none",
+            network=request.network.applied_to(reach.network) if request.network else reach.network,
+            secrets=reach.secrets if request.secrets is None else request.secrets,
+            volumes=as_written(origin),
             **limits,
             tags=request.tags,
             warm=False,
@@ -110,13 +122,26 @@ class Lifecycle:
         )
 
     async def start(
-        self, record: stored.SandboxRecord, origin: Origin, env: Mapping[str, str], tentative: bool = False
+        self,
+        record: stored.SandboxRecord,
+        origin: Origin,
+        env: Mapping[str, str],
+        mounts: Mapping[str, Bucket] = {},
+        tentative: bool = False,
     ) -> Sandbox:
         """A crash undoes one that is `tentative`, until its machine is marked as used."""
+        info, reach = record.info, origin.reach or Reach()
+        info.mounts, record.mount_keys = dict(reach.mounts), dict(reach.mount_keys)
+        for path, bucket in mounts.items():
+            info.mounts[path], record.mount_keys[path] = self.access.seal(info.project, bucket)
+            if path in reach.mounts and mount_id(path, reach.mounts[path]) != mount_id(path, info.mounts[path]):
+                raise ConflictError(f"The snapshot has {reach.mounts[path]['url']} mounted at {path}.")
+        check_apart([*info.volumes, *info.mounts])
+        self.attachments.check_free(info)
         record.env = dict(env) if origin.snapshot else None
         self._directory.add(sandbox := Sandbox(record))
         await sandbox.changing.acquire()
-        await self._background.finish(self._start(sandbox, origin, {**origin.env, **env}, tentative))
+        await self._background.finish(self._start(sandbox, origin, {**origin.env, **env}, list(mounts), tentative))
         return sandbox
 
     async def move(
@@ -132,13 +157,12 @@ class Lifecycle:
 
         Its channel is left for the caller to resume.
         """
-        old, info = (
-            sandbox.machine,
-            replace(sandbox.info, **{k: v for k, v in changes.items() if k in vars(sandbox.info)}),
-        )
+        old = sandbox.machine
+        info = replace(sandbox.info, **{k: v for k, v in changes.items() if k in vars(sandbox.info)})
+        record = replace(sandbox.record, info=info, mount_keys=changes.get("mount_keys", sandbox.record.mount_keys))
 
         async def bind(warm: bool, machine: Machine, seconds: float) -> None:
-            await machine.claim(info, {**origin.env, **(sandbox.record.env or {})}, seconds, resumed)
+            await self._claim(machine, record, {**origin.env, **(record.env or {})}, seconds, resumed)
 
         async with contextlib.AsyncExitStack() as undo:
             if not old:
@@ -151,7 +175,7 @@ class Lifecycle:
             if old:
                 old.mark_disposable(True)
                 undo.callback(old.mark_disposable, False)
-            running: Changes = {"state": "running", "machine": machine.id, "paused_by": None, "paused_in": None}
+            running: Changes = {"state": "running", "machine": machine.id, **_NOT_PAUSED}
             await self._ledger.record(sandbox, changes | running, event, also)
             undo.pop_all()
         if old:
@@ -196,6 +220,7 @@ class Lifecycle:
         self._directory.add(sandbox := Sandbox(record))
         if machine:
             machine.resume_claim(sandbox.info)
+            self.access.grant(machine, record)
             self._capacity.sandboxes += 1
             sandbox.machine = machine
             await sandbox.channel.resume(machine.port)
@@ -204,6 +229,10 @@ class Lifecycle:
         self._ledger.on_change(sandbox)
 
     def _origin(self, project: str, request: CreateSandbox) -> Origin:
+        self.access.check_secrets(project, request.secrets or [], request.env)
+        return self.attachments.attach(project, self._bare_origin(project, request), request.volumes)
+
+    def _bare_origin(self, project: str, request: CreateSandbox) -> Origin:
         if request.snapshot:
             return self._origins.of_snapshot(self._snapshots.find(project, request.snapshot))
         try:
@@ -213,7 +242,9 @@ class Lifecycle:
                 raise NotFoundError(f"{request.image!r} is a snapshot, not an image. Give it as `snapshot`.") from None
             raise
 
-    async def _start(self, sandbox: Sandbox, origin: Origin, env: dict[str, str], tentative: bool) -> None:
+    async def _start(
+        self, sandbox: Sandbox, origin: Origin, env: dict[str, str], to_mount: list[str], tentative: bool
+    ) -> None:
         """Releases `sandbox.changing`, which the caller took before anybody else could see the sandbox."""
         info = sandbox.info
         try:
@@ -222,6 +253,10 @@ class Lifecycle:
                 await self._admit(sandbox)
                 undo.callback(self._capacity.release)
                 machine = await self._pools.claim(info.project, origin, partial(self._bind, sandbox, env))
+                undo.push_async_callback(machine.destroy)
+                undo.push_async_callback(self._database.run, stored.erase, info)
+                for path in to_mount:
+                    await buckets.mount(machine, path, info.mounts[path])
                 undo.pop_all()
             if not tentative:
                 machine.mark_used()
@@ -248,7 +283,7 @@ class Lifecycle:
         sandbox.record.machine, info.warm, info.expires_at = machine.id, warm, from_now(info.ttl)
         running = replace(sandbox.record, info=replace(info, state="running"))
         claimed, recorded = await asyncio.gather(
-            machine.claim(info, env, seconds),
+            self._claim(machine, sandbox.record, env, seconds),
             self._database.run(stored.insert, running, _provenance(info)),
             return_exceptions=True,
         )
@@ -257,6 +292,17 @@ class Lifecycle:
         if claimed:
             await self._database.run(stored.erase, info)
             raise claimed
+
+    async def _claim(
+        self,
+        machine: Machine,
+        record: stored.SandboxRecord,
+        env: Mapping[str, str],
+        seconds: float,
+        resumed: list[int] | None = None,
+    ) -> None:
+        self.access.grant(machine, record)
+        await machine.claim(record.info, env, self.access.for_agent(record.info), seconds, resumed)
 
     async def _change(self, sandbox: Sandbox, changes: Changes, event: tuple[str, str] | None) -> None:
         async with sandbox.changing:
@@ -269,11 +315,11 @@ class Lifecycle:
         async with sandbox.changing:
             if not self._directory.holds(sandbox) or sandbox.info.state == state or not due():
                 return
-            changes: Changes = {"state": state, "paused_by": None, "paused_in": None}
+            changes: Changes = {"state": state, **_NOT_PAUSED}
             if sandbox.info.state != "failed":  # Why it failed says more than why it was cleared away.
                 changes |= {"reason": reason, "ended_at": datetime.now(UTC)}
             if state == "destroyed":
-                changes["env"] = None
+                changes |= {"env": None, "mount_keys": {}}
             if state == "failed":
                 if sandbox.machine:
                     sandbox.info.console = sandbox.machine.read_console()

@@ -61,11 +61,11 @@ class Line(asyncio.Protocol):
         elif self._transport and not self._transport.is_closing():
             self._transport.writelines(pieces)
 
-    async def flush(self, seconds: float) -> None:
+    async def flush(self, seconds: float | None) -> None:
         """Waits until more may be sent."""
         await self._until(lambda: self._writing and self.connected, seconds)
 
-    async def receive(self, seconds: float) -> tuple[Kind, bytes]:
+    async def receive(self, seconds: float | None) -> tuple[Kind, bytes]:
         """Raises ValueError for what is not a frame."""
         await self._until(self._has_frame, seconds)
         kind, length = parse_header(self._received)
@@ -146,7 +146,7 @@ class Line(asyncio.Protocol):
             self._reading = True
             self._transport.resume_reading()
 
-    async def _until(self, ready: Callable[[], bool], seconds: float) -> None:
+    async def _until(self, ready: Callable[[], bool], seconds: float | None) -> None:
         while not ready():
             suspensions = self._suspensions
             try:

@@ -18,7 +18,9 @@ from ..host.processes import boot_id, reap_strays
 from ..models.errors import HostError, HutchError, UnavailableError
 from ..models.records import SandboxInfo, SnapshotInfo
 from ..network.hub import HUB_ADDRESS
-from ..runtimes.interface import Instance, Launch
+from ..runtimes.interface import Instance, Launch, Share
+from ..volumes import disk
+from ..volumes.catalog import file_of
 from .allotment import Allotment
 from .channel import CALL_SECONDS, Arguments, Channel
 from .console import Console
@@ -29,6 +31,7 @@ from .origin import Origin, Recipe
 from .port import Port
 from .workshop import Workshop
 
+NO_ACCESS: Arguments = {"certificates": "", "relied_on": False, "placeholders": {}}
 _BOOT_SECONDS = 60
 # Present until a caller could have run something. It is the host's word, since the guest's cannot be trusted.
 _UNUSED = "unused"
@@ -158,11 +161,16 @@ class Machine:
             callback(self._exit.result())
 
     async def claim(
-        self, info: SandboxInfo, env: Mapping[str, str], seconds: float, resumed: list[int] | None = None
+        self,
+        info: SandboxInfo,
+        env: Mapping[str, str],
+        access: Arguments,
+        seconds: float,
+        resumed: list[int] | None = None,
     ) -> None:
         """Gives the machine its identity, a new key and its limits. `resumed` are the ports of suspended calls."""
         metadata = {"id": info.id, "name": info.name, "tags": info.tags, "generation": info.generation}
-        await self.assign(self._key(info.id), metadata, env, limits_of(info), seconds, resumed)
+        await self.assign(self._key(info.id), metadata, env, limits_of(info), access, seconds, resumed)
 
     async def assign(
         self,
@@ -170,13 +178,14 @@ class Machine:
         metadata: Arguments,
         env: Mapping[str, str],
         limits: Limits,
+        access: Arguments,
         seconds: float = CALL_SECONDS,
         resumed: list[int] | None = None,
     ) -> None:
         arguments = {"new_key": key, "metadata": metadata, "env": env, "limits": vars(limits), "resumed": resumed}
         try:
             image = vars(self.manifest.recipe.settings)
-            await self.channel.call("claim", arguments | {"image": image}, NoneType, seconds=seconds)
+            await self.channel.call("claim", arguments | {"image": image, "access": access}, NoneType, seconds=seconds)
             self.port.key = key
             # Only now, so that a machine that still answers to its first key still has its first limits.
             self.allotment.apply(limits)
@@ -195,6 +204,18 @@ class Machine:
             yield
         finally:
             self._doze.end()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Whatever calls are made meanwhile."""
+        assert self.instance
+        with self.awake():
+            self.instance.doze()
+            try:
+                yield
+            finally:
+                if self.alive:
+                    self.instance.wake()
 
     async def between_calls(self) -> None:
         if self._doze:
@@ -230,6 +251,8 @@ class Machine:
 
     def kill(self) -> None:
         """Never asks the guest for anything, so it works whatever state that is in."""
+        if not self._killed:
+            self._workshop.gateway.revoke(self.manifest.link.guest_address)
         self._on_exit, self._killed = None, True
         self.memory.cancel()
         self._hang_up("The sandbox has stopped.")
@@ -296,8 +319,12 @@ class Machine:
         network = await namespaces.in_new_thread(partial(workshop.hub.plug_in, manifest.link, manifest.inherited))
         environment = {"HUTCH_KEY": manifest.first_key, "HUTCH_PEER": HUB_ADDRESS}
         rootfs = workshop.parts[manifest.recipe.rootfs]
+        shares = [
+            Share(path, each.read_only, partial(disk.mount, file_of(workshop.volumes, each.id)))
+            for path, each in manifest.recipe.volumes.items()
+        ]
         return contextlib.closing(
-            Launch(self.directory, rootfs, workshop.agent, environment, self.cgroup, network, mount_disk)
+            Launch(self.directory, rootfs, workshop.agent, environment, self.cgroup, network, mount_disk, shares)
         )
 
     def _limit_disk(self, origin: Origin | None) -> None:

@@ -31,15 +31,19 @@ class Origins:
         if contents.guest:
             opened = partial(self._snapshots.opened, snapshot)
             state = self._snapshots.vault.state(snapshot.info.id)
-            return Origin(info.image, contents.recipe, info.id, opened, info, state=state, guest=contents.guest)
+            edition = "" if contents.recipe.volumes else info.id
+            return Origin(info.image, contents.recipe, edition, opened, info, {}, state, contents.guest, contents.reach)
         recipe = self.recipe(self.rootfs_of_files(snapshot), contents.recipe.settings)
         edition = content_key(info.id, self.edition(recipe))
-        return Origin(info.image, recipe, edition, partial(self._files_opened, snapshot), info, contents.env)
+        opened = partial(self._files_opened, snapshot)
+        return Origin(info.image, recipe, edition, opened, info, contents.env, reach=contents.reach)
 
     def of_pool(self, project: str, key: str) -> Origin:
-        if key.startswith(SNAPSHOT_MARK):
-            return self.of_snapshot(self._snapshots.find(project, key[1:], prefix=False))
-        return self.of_image(project, key)
+        if not key.startswith(SNAPSHOT_MARK):
+            return self.of_image(project, key)
+        if not (origin := self.of_snapshot(self._snapshots.find(project, key[1:], prefix=False))).edition:
+            raise ConflictError(f"Snapshot {key[1:]} has volumes, and so cannot have a pool.")
+        return origin
 
     def pool_key(self, project: str, reference: str) -> str:
         """A pool that was set by a name follows that name."""
@@ -54,6 +58,7 @@ class Origins:
         if len(keys) > 1:
             hint = f"Write {reference}:latest for the image, or the snapshot's id."
             raise ConflictError(f"Both an image and a snapshot are called {reference!r}. {hint}")
+        self.of_pool(project, keys[0])
         return keys[0]
 
     def recipe(self, rootfs: str, settings: Settings) -> Recipe:

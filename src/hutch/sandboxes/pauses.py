@@ -11,6 +11,7 @@ from ..models.records import PauseCause
 from ..store import snapshots as stored
 from ..telemetry.logs import log
 from .background import Background
+from .buckets import Pending
 from .capacity import Capacity
 from .directory import Directory
 from .ledger import Changes, Ledger, from_now
@@ -114,7 +115,10 @@ class Pauses:
                 await self._capture.seal(snapshot)
                 machine.mark_disposable(True)
                 try:
-                    changes["paused_in"] = snapshot.info.id
+                    changes |= {"paused_in": snapshot.info.id, "unflushed": snapshot.contents.unflushed}
+                    if snapshot.contents.unflushed:
+                        kept = Pending(stuck=snapshot.contents.unflushed[:5], count=len(snapshot.contents.unflushed))
+                        event = "paused", f"{event[1]}; its bucket gets these when it is resumed: {kept}"
                     await self._ledger.record(sandbox, changes, event, partial(stored.insert, record=snapshot.record))
                 except HutchError:
                     machine.mark_disposable(False)

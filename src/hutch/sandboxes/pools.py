@@ -18,6 +18,7 @@ from ..models.requests import StartProcess
 from ..store import pools as stored
 from ..store.database import Database
 from ..telemetry.logs import log
+from .access import Access
 from .background import Background
 from .boots import Bind, Boots, bind_or_destroy
 from .capacity import Capacity
@@ -77,10 +78,11 @@ class Pools:
         boots: Boots,
         spares: Spares,
         capacity: Capacity,
+        access: Access,
         background: Background,
     ) -> None:
         self._database, self._origins, self._boots, self._spares = database, origins, boots, spares
-        self._capacity, self._background = capacity, background
+        self._capacity, self._access, self._background = capacity, access, background
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._cores = len(os.sched_getaffinity(0))
         self._turns = asyncio.Semaphore(2 * self._cores)
@@ -121,7 +123,7 @@ class Pools:
             before = pool.origin
             try:
                 pool.origin = self._origins.of_pool(pool.project, pool.key)
-            except NotFoundError as error:
+            except (NotFoundError, ConflictError) as error:
                 pool.origin, pool.error = None, str(error)
                 if not pool.size or (before and before.snapshot and pool.key == SNAPSHOT_MARK + before.snapshot.id):
                     gone.append(pool)
@@ -240,7 +242,7 @@ class Pools:
             return
         pool.booting += 1
         try:
-            machine = await self._boots.start(pool.project, origin, _rehearsal(origin), background=True)
+            machine = await self._boots.start(pool.project, origin, _rehearsal(origin, self._access), background=True)
         except (HutchError, OSError) as error:
             if pool.serves(pool.project, origin.edition):
                 pool.error = str(error)
@@ -272,12 +274,14 @@ async def _attempt(retry: _Retry, refill: Callable[[], Awaitable[None]]) -> None
         retry.failed()
 
 
-def _rehearsal(origin: Origin) -> Bind:
+def _rehearsal(origin: Origin, access: Access) -> Bind:
     """Runs real commands. That checks the machine, and spares its owner the first-time costs of doing so."""
 
     async def rehearse(machine: Machine, seconds: float) -> None:
         if not origin.guest:  # A restored one stays frozen, so that its timeouts do not run out in the pool.
-            await machine.assign(machine.port.key, {"id": "unclaimed"}, {}, machine.allotment.limits, seconds)
+            await machine.assign(
+                machine.port.key, {"id": "unclaimed"}, {}, machine.allotment.limits, access.for_agent(), seconds
+            )
         # The image may have no such program, and a snapshot no room for one. That is no fault of the machine's.
         start = StartProcess(command=["/bin/true"], cwd="/", user="root", timeout=1.0)
         for _ in range(2):

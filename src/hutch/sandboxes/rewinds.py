@@ -6,9 +6,12 @@ from functools import partial
 from ..models.errors import ConflictError, DamagedError, HostError, HostFullError, RewoundError
 from ..models.requests import Restore
 from ..store import snapshots as stored
+from . import buckets
 from .background import Background
+from .buckets import Pending
 from .ledger import Changes, Ledger, check_replay, fingerprint
 from .lifecycle import Lifecycle, check_fit
+from .origin import as_written
 from .origins import Origins
 from .pauses import restarted_ttl
 from .sandbox import Sandbox
@@ -56,10 +59,15 @@ class Rewinds:
     async def _rewind(self, sandbox: Sandbox, target: Snapshot, discard: bool, key: str | None) -> None:
         info, origin = sandbox.info, self._origins.of_snapshot(target)
         check_fit(origin, info.memory, info.disk)
+        if origin.guest and as_written(origin) != info.volumes:
+            raise ConflictError(f"Snapshot {target.label} had other volumes. Create a sandbox from it instead.")
+        origin = self._lifecycle.attachments.attach(info.project, origin, info.volumes)
         changes: Changes = {"head": target.info.id, "generation": info.generation + 1, "restore_key": key}
         changes |= {"reason": None, "ended_at": None, "console": None, **restarted_ttl(sandbox)}
+        # Mounts are part of a guest's state. Rules and secrets are not: the past must not undo a restriction.
+        changes |= target.contents.reach.model_dump(include={"mounts", "mount_keys"})
         async with origin.opened(), contextlib.AsyncExitStack() as drafts:
-            left = None if discard else await self._save_what_is_left(sandbox, drafts)
+            left = await (self._let_go if discard else self._save_what_is_left)(sandbox, drafts)
             message = f"to {target.label}" + (f"; the state before is {left.info.id}" if left else "")
             record = partial(stored.insert, record=left.record) if left else None
             old = await self._lifecycle.move(sandbox, origin, changes, ("restored", message), record)
@@ -72,6 +80,15 @@ class Rewinds:
             self._ledger.on_change(sandbox)
         if old:
             await old.destroy()
+
+    async def _let_go(self, sandbox: Sandbox, drafts: contextlib.AsyncExitStack) -> None:
+        pending = Pending(stuck=sandbox.info.unflushed, count=len(sandbox.info.unflushed))
+        if (machine := sandbox.machine) and machine.alive:
+            pending = await buckets.flush(machine, sandbox.info)
+            if sandbox.info.volumes:  # It must not write to them beside its successor.
+                drafts.enter_context(machine.stopped())
+        if pending.count:
+            self._ledger.note(sandbox, "writes_lost", f"a restore discards what the bucket never got: {pending}")
 
     async def _save_what_is_left(self, sandbox: Sandbox, drafts: contextlib.AsyncExitStack) -> Snapshot | None:
         if sandbox.info.state == "failed" or (sandbox.machine and not sandbox.machine.alive):

@@ -8,18 +8,24 @@ from collections.abc import AsyncIterator
 from ..home import Home
 from ..host.backoff import attempts
 from ..host.config import Config
-from ..host.durable import write_durably
+from ..host.durable import kept
+from ..host.keyring import Keyring
 from ..host.processes import become_subreaper
 from ..images import base
 from ..images.catalog import Images
 from ..network.hub import Hub
+from ..network.secrets import Secrets
 from ..store import sandboxes as stored
 from ..store.database import Database
+from ..volumes.catalog import Volumes
+from .access import Access
 from .adoption import Adoption
+from .attachments import Attachments
 from .background import Background
 from .boots import Boots
 from .builds import Builds
 from .capacity import Capacity
+from .changes import AccessChanges
 from .directory import Directory
 from .disk_guard import guard_host_disk
 from .forks import Forks
@@ -28,9 +34,11 @@ from .garbage import Garbage
 from .ledger import Ledger
 from .lifecycle import Lifecycle
 from .machine import Machine
+from .mounts import Mounts
 from .origins import Origins
 from .pauses import Pauses
 from .pools import Pools
+from .previews import Previews
 from .rewinds import Rewinds
 from .sandbox import Sandbox
 from .snapshots.capture import Capture
@@ -57,35 +65,57 @@ class Sandboxes:
         origins = Origins(workshop, images, snapshots)
         self.spares = Spares(workshop, background, config.pool.spares, origins.of_image("", base.NAME).recipe)
         self.boots = Boots(workshop, capacity, self.spares, background)
-        self.pools = pools = Pools(database, origins, self.boots, self.spares, capacity, background)
+        keyring = Keyring(home.key)
+        self.secrets = Secrets(database, keyring, workshop.gateway)
+        access = Access(config.network, workshop.gateway, self.secrets, keyring, database)
+        self.volumes = Volumes(home.volumes, database, workshop.node, capacity.promising_disk)
+        self.attachments = Attachments(self.volumes, directory, snapshots, background)
+        self.previews = Previews(keyring, directory)
+        self.pools = pools = Pools(database, origins, self.boots, self.spares, capacity, access, background)
         images.changed.append(pools.refresh)
         snapshots.changed.append(pools.refresh)
 
         ledger = Ledger(database, background)
         capture = Capture(images, snapshots, origins, self.boots, capacity)
         self.lifecycle = lifecycle = Lifecycle(
-            workshop, database, ledger, directory, snapshots, origins, pools, capacity, background
+            workshop,
+            database,
+            ledger,
+            directory,
+            snapshots,
+            origins,
+            pools,
+            capacity,
+            access,
+            self.attachments,
+            background,
         )
         self.taking = Taking(config.snapshots, snapshots, capture, ledger, background)
         self.pauses = Pauses(ledger, lifecycle, directory, snapshots, capture, origins, capacity, background)
         self.forks = Forks(database, ledger, lifecycle, snapshots, capture, origins, background)
-        kept = config.snapshots.kept_before_restore
-        self.rewinds = Rewinds(kept, ledger, lifecycle, snapshots, capture, origins, background)
-        self.builds = Builds(workshop, images, snapshots, capture, origins, self.boots, capacity)
+        undoable = config.snapshots.kept_before_restore
+        self.rewinds = Rewinds(undoable, ledger, lifecycle, snapshots, capture, origins, background)
+        self.builds = Builds(workshop, images, snapshots, capture, origins, self.boots, capacity, access)
+        self.changes = AccessChanges(access, ledger, background)
+        self.mounts = Mounts(access, ledger, lifecycle, self.pauses, background)
 
         self.terminals = Terminals(background)
-        self.supervisor = Supervisor(ledger, lifecycle, self.pauses, self.terminals, background)
+        self.supervisor = Supervisor(ledger, lifecycle, self.pauses, self.mounts, self.terminals, background)
         self.adoption = Adoption(workshop, lifecycle, pools, background)
         self.garbage = Garbage(workshop, images, snapshots, origins, directory, self.spares)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Takes over from the last daemon, and leaves every machine running for the next."""
+        gateway = self.workshop.gateway
         try:
             await self.images.load()
+            await self.secrets.load()
+            await self.volumes.load()
             await self.snapshots.load(self.workshop.node)
             await self.pools.load({(DEFAULT_PROJECT, base.NAME): self.config.pool.size})
             await self.adoption.run(await self.database.run(stored.on_node, self.workshop.node))
+            self._background.start(gateway.keep_running(await gateway.open()))
             for sandbox in self.directory:
                 if sandbox.machine:
                     self._background.start(self._greet(sandbox))
@@ -100,6 +130,7 @@ class Sandboxes:
             await asyncio.gather(
                 *(m.detach() for m in (*self._in_use(), *self.pools.members(), *self.adoption.orphans))
             )
+            gateway.detach() if any(self.workshop.directory.iterdir()) else await gateway.stop()
 
     def _in_use(self) -> list[Machine]:
         return [*(sandbox.machine for sandbox in self.directory if sandbox.machine), *self.boots.scratch_machines]
@@ -121,13 +152,8 @@ async def open_sandboxes(home: Home, config: Config, supplies: Supplies) -> Asyn
         home.machines.mkdir(mode=0o700, exist_ok=True)
         hub = await Hub.open(home.network)
         undo.callback(lambda: hub.close(in_use=any(home.machines.iterdir())))
-        undo.callback((workshop := Workshop(_node_id(home), home, config, supplies, hub)).cgroups.close)
+        node = kept(home.node, lambda: secrets.token_hex(6))
+        undo.callback((workshop := Workshop(node, home, config, supplies, hub)).cgroups.close)
         sandboxes = Sandboxes(home, config, supplies, workshop, database)
         async with sandboxes.running():
             yield sandboxes
-
-
-def _node_id(home: Home) -> str:
-    if not home.node.exists():
-        write_durably(home.node, secrets.token_hex(6))
-    return home.node.read_text().strip()

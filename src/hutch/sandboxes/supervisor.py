@@ -14,6 +14,7 @@ from .idleness import until_idle
 from .ledger import Ledger
 from .lifecycle import Lifecycle
 from .machine import Machine
+from .mounts import Mounts
 from .pauses import Pauses
 from .sandbox import Sandbox
 from .terminals import Terminals
@@ -31,10 +32,16 @@ class _Watch:
 
 class Supervisor:
     def __init__(
-        self, ledger: Ledger, lifecycle: Lifecycle, pauses: Pauses, terminals: Terminals, background: Background
+        self,
+        ledger: Ledger,
+        lifecycle: Lifecycle,
+        pauses: Pauses,
+        mounts: Mounts,
+        terminals: Terminals,
+        background: Background,
     ) -> None:
         self._ledger, self._lifecycle, self._pauses = ledger, lifecycle, pauses
-        self._terminals, self._background = terminals, background
+        self._mounts, self._terminals, self._background = mounts, terminals, background
         self._watches: dict[Sandbox, _Watch] = {}
         ledger.on_change = self._follow
 
@@ -69,9 +76,7 @@ class Supervisor:
 
     def _schedule_lease(self, sandbox: Sandbox) -> None:
         reason = "its client stopped renewing its lease"
-        self._schedule(
-            sandbox, "lease", sandbox.info.lease, lambda due: self._lifecycle.end(sandbox, "destroyed", reason, due)
-        )
+        self._schedule(sandbox, "lease", sandbox.info.lease, lambda due: self._mounts.expire(sandbox, reason, due))
 
     def _schedule(
         self, sandbox: Sandbox, name: str, seconds: float | None, act: Callable[[Due], Awaitable[None]]
@@ -99,7 +104,7 @@ class Supervisor:
 
     async def _expire(self, sandbox: Sandbox, due: Due) -> None:
         if sandbox.info.on_expiry == "destroy":
-            return await self._lifecycle.end(sandbox, "destroyed", "its time to live ended", due)
+            return await self._mounts.expire(sandbox, "its time to live ended", due)
         # Its owner wants its state kept, so one that cannot be paused runs on until it can.
         if not await self._try_to_pause(sandbox, self._pauses.pause(sandbox, "ttl", lambda: due() and _live(sandbox))):
             await asyncio.sleep(60)

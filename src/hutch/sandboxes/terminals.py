@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ..host.backoff import attempts
 from ..models.errors import HutchError, UnavailableError
-from ..models.requests import ClientId
+from ..models.fields import ClientId
 from .background import Background
 from .channel import Channel
 from .sandbox import Sandbox

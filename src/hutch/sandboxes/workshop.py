@@ -15,7 +15,9 @@ from ..host.parts import Parts
 from ..images.agent import agent_archive
 from ..images.base import BaseImage, base_image
 from ..models.errors import HostError, InvalidError
+from ..network.gateway import Gateway
 from ..network.hub import Hub
+from ..network.settings import egress_settings
 from ..runtimes.gvisor.driver import Gvisor
 from ..runtimes.gvisor.install import find_runsc
 from ..runtimes.interface import Runtime
@@ -44,6 +46,8 @@ class Workshop:
 
     def __init__(self, node: str, home: Home, config: Config, supplies: Supplies, hub: Hub) -> None:
         self.node, self.directory, self.limits, self.hub = node, home.machines, config.limits, hub
+        self.gateway = Gateway(hub, home.path, egress_settings(config.network, home.authority))
+        self.volumes = home.volumes
         self.runtime, self.agent = supplies.runtime, supplies.agent
         self.agent_key = hashlib.sha256(self.agent).hexdigest()
         self.manifests: dict[str, Manifest] = {}

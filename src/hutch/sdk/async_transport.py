@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 import aiohttp
 from yarl import URL
 
-from ..guest.framing import CHUNK
+from ..guest.framing import CHUNK, MAX_PAYLOAD
+from ..models.errors import HutchError, UnavailableError
 from .endpoint import Endpoint
 from .transport import CONNECT_SECONDS, Body, Interrupted, R
 
@@ -64,6 +65,16 @@ class AsyncTransport:
             if failures:
                 raise failures[0] from None
             raise
+
+    async def websocket(self, target: str) -> aiohttp.ClientWebSocketResponse:
+        session, url = await self._session(), URL((self._endpoint.url or "http://localhost") + target, encoded=True)
+        with _interruptions():
+            try:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    return await session.ws_connect(url, headers=self._endpoint.headers, max_msg_size=2 * MAX_PAYLOAD)
+            except aiohttp.WSServerHandshakeError as error:
+                kind = UnavailableError if error.status in (429, 502, 503, 504) else HutchError
+                raise kind(f"{self._endpoint} answered {error.status} to a WebSocket.") from None
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)

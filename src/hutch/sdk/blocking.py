@@ -11,8 +11,11 @@ from .files import AsyncFiles, AsyncWatch
 from .handle import Connection, HasId
 from .images import AsyncImages
 from .pools import AsyncPools
+from .ports.handle import AsyncPortLink
 from .process import AsyncProcess
 from .sandbox import AsyncSandbox, AsyncSnapshot, Options
+from .secrets import AsyncSecrets
+from .volumes import AsyncVolumes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -88,6 +91,23 @@ class Watch:
     close = _blocking(AsyncWatch.close)
 
 
+class PortLink:
+    __doc__ = AsyncPortLink.__doc__
+
+    def __init__(self, inner: AsyncPortLink) -> None:
+        self._inner, self.host, self.port, self.url = inner, inner.host, inner.port, inner.url
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = _blocking(AsyncPortLink.__aexit__)
+    wait = _blocking(AsyncPortLink.wait)
+    close = _blocking(AsyncPortLink.close)
+
+
 class Files:
     __doc__ = AsyncFiles.__doc__
 
@@ -127,6 +147,14 @@ class _OverBlockingSnapshot(AsyncSnapshot):
 
 
 class _OverBlockingImages(AsyncImages):
+    _make_client = staticmethod(blocking_client)
+
+
+class _OverBlockingSecrets(AsyncSecrets):
+    _make_client = staticmethod(blocking_client)
+
+
+class _OverBlockingVolumes(AsyncVolumes):
     _make_client = staticmethod(blocking_client)
 
 
@@ -220,6 +248,13 @@ class Sandbox:
     restore = _blocking(AsyncSandbox.restore)
     pause = _blocking(AsyncSandbox.pause)
     resume = _blocking(AsyncSandbox.resume)
+    set_network = _blocking(AsyncSandbox.set_network)
+    set_secrets = _blocking(AsyncSandbox.set_secrets)
+    mount = _blocking(AsyncSandbox.mount)
+    unmount = _blocking(AsyncSandbox.unmount)
+    preview = _blocking(AsyncSandbox.preview)
+    forward = _wrapping(AsyncSandbox.forward, PortLink)
+    tunnel = _wrapping(AsyncSandbox.tunnel, PortLink)
     destroy = _blocking(AsyncSandbox.destroy)
     run = _blocking(AsyncSandbox.run)
     start = _wrapping(AsyncSandbox.start, Process)
@@ -250,3 +285,27 @@ class Images:
     import_archive = _blocking(AsyncImages.import_archive)
     build = _blocking(AsyncImages.build)
     remove = _blocking(AsyncImages.remove)
+
+
+class Secrets:
+    __doc__ = AsyncSecrets.__doc__
+
+    def __init__(self, **connection: Unpack[Connection]) -> None:
+        self._inner = _OverBlockingSecrets(**connection)
+
+    list = _blocking(AsyncSecrets.list)
+    get = _blocking(AsyncSecrets.get)
+    set = _blocking(AsyncSecrets.set)
+    remove = _blocking(AsyncSecrets.remove)
+
+
+class Volumes:
+    __doc__ = AsyncVolumes.__doc__
+
+    def __init__(self, **connection: Unpack[Connection]) -> None:
+        self._inner = _OverBlockingVolumes(**connection)
+
+    list = _blocking(AsyncVolumes.list)
+    get = _blocking(AsyncVolumes.get)
+    create = _blocking(AsyncVolumes.create)
+    remove = _blocking(AsyncVolumes.remove)

@@ -16,6 +16,7 @@ from ..models.references import image_name, split_registry
 from .client import Client
 from .files import Path, local_errors
 from .handle import Connected, Connection
+from .reach import Network
 
 # Called with each piece of text that the job has to show.
 Progress = Callable[[str], object]
@@ -74,12 +75,18 @@ class AsyncImages(Connected):
         credentials: Credentials | None = None,
         memory: int | str | None = None,
         disk: int | str | None = None,
+        network: Network | None = None,
         progress: Progress | None = None,
     ) -> ImageInfo:
         """`context` is a local directory. `dockerfile` is text: by default that of `file`, or of its Dockerfile."""
         from .build_context import pack_context, read_text  # Not at the top: it would slow every command.
 
-        request: dict[str, object] = {"name": image_name(name), "args": dict(args or {}), "target": target}
+        request: dict[str, object] = {
+            "name": image_name(name),
+            "args": dict(args or {}),
+            "target": target,
+            "network": network,
+        }
         request |= {"cache": cache, "pull": pull, "credentials": _logins(credentials), "memory": memory, "disk": disk}
         if file is None and context is not None:
             file = os.path.join(context, "Dockerfile")

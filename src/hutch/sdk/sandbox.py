@@ -3,19 +3,24 @@
 import contextlib
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from ..models.errors import HutchError, InvalidError
-from ..models.records import Event, ProcessInfo, SandboxInfo, SnapshotInfo, from_json
+from ..models.records import Event, Preview, ProcessInfo, SandboxInfo, SnapshotInfo, from_json
 from ..models.units import parse_size
 from .client import Client, as_bytes, new_id, segment
 from .files import AsyncFiles, Path
 from .handle import Connected, Connection, Duration, HasId, create, reference_to, tag_query
 from .lease import LEASE_SECONDS, keep_renewing
 from .output import MAX_OUTPUT, Result
+from .ports.handle import AsyncPortLink, OnError
 from .process import AsyncProcess
+from .reach import Bucket, BucketOptions, Network
 from .snapshot import SnapshotBase
 from .visit import Timeline
+
+if TYPE_CHECKING:
+    from .ports.carrier import Carrier
 
 Command = str | Sequence[Path]
 _Events = list[Event]
@@ -34,13 +39,16 @@ class ForkOptions(TypedDict, total=False):
     on_expiry: Literal["destroy", "pause"] | None
     idle_pause: Duration | None
     lease: Duration | None
+    network: Network | None
+    secrets: Sequence[str] | None
 
 
 class Options(Connection, ForkOptions, total=False):
     image: str | None
     snapshot: str | HasId | None
     runtime: str | None
-    network: str | None
+    volumes: Mapping[str, str] | None
+    mounts: Mapping[str, Bucket] | None
 
 
 class AsyncSnapshot(SnapshotBase):
@@ -132,11 +140,48 @@ class AsyncSandbox(Connected):
     async def resume(self, ttl: Duration | None = None) -> SandboxInfo:
         return self._see(await self._client.call("POST", f"{self._path}/resume", {"ttl": ttl}))
 
-    async def destroy(self) -> None:
-        """Works in any state, and again."""
+    async def set_network(self, network: Network) -> SandboxInfo:
+        """Rules that are left out stay. Connections that the new ones forbid have been cut when this returns."""
+        return self._see(await self._client.call("PATCH", self._path, {"network": network}))
+
+    async def set_secrets(self, names: Sequence[str]) -> SandboxInfo:
+        """Replaces its list. Commands that start from now on have their placeholders."""
+        return self._see(await self._client.call("PATCH", self._path, {"secrets": names}))
+
+    async def mount(self, path: Path, url: str, **options: Unpack[BucketOptions]) -> SandboxInfo:
+        """Mounts `s3://BUCKET/PREFIX`. The keys stay on the host, and mounting it again replaces them."""
+        return self._see(await self._client.call("POST", f"{self._path}/mount", {"path": path, "url": url, **options}))
+
+    async def unmount(self, path: Path, *, force: bool = False) -> SandboxInfo:
+        """Unless it is forced, raises UnflushedError if writes cannot be flushed, and ConflictError if it is in use."""
+        return self._see(await self._client.call("POST", f"{self._path}/unmount", {"path": path, "force": force}))
+
+    async def preview(self, port: int, *, ttl: Duration = "1h") -> Preview:
+        """A URL for the HTTP server on that port, which works for whoever has it."""
+        return from_json(Preview, await self._client.call("POST", f"{self._path}/previews", {"port": port, "ttl": ttl}))
+
+    async def forward(
+        self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None
+    ) -> AsyncPortLink:
+        """Brings its `port` to this machine: by default to any free port."""
+        from .ports.carrier import Forwarder  # Not at the top: it would slow every command.
+
+        return await self._link(Forwarder(self._client.endpoint, self._path, port, (host, local_port), on_error))
+
+    async def tunnel(
+        self, port: int, local_port: int | None = None, *, host: str = "localhost", on_error: OnError | None = None
+    ) -> AsyncPortLink:
+        """Has its own localhost:`port` lead to `host`, as this machine sees that: by default to the same port."""
+        from .ports.carrier import Tunneller  # Not at the top: it would slow every command.
+
+        local = host, port if local_port is None else local_port
+        return await self._link(Tunneller(self._client.endpoint, self._path, port, local, on_error))
+
+    async def destroy(self, *, force: bool = False) -> None:
+        """Works in any state, and again. Unless forced, raises UnflushedError if writes to a bucket would be lost."""
         if self._renewing:
             self._renewing.set()
-        await self._client.call("DELETE", self._path)
+        await self._client.call("DELETE", self._path, query={"force": force or None})
 
     async def run(
         self,
@@ -214,6 +259,14 @@ class AsyncSandbox(Connected):
 
     async def __aexit__(self, *_: object) -> None:
         await self.destroy()
+
+    async def _link(self, carrier: "Carrier") -> AsyncPortLink:
+        try:
+            await self._client.transport.offload(carrier.open)
+        except BaseException:
+            carrier.stop()
+            raise
+        return AsyncPortLink(self._client.transport, carrier)
 
     def _hold(self, lease: float) -> None:
         self._renewing = self._renewing or keep_renewing(self._client.endpoint, self._path, lease)

@@ -1,7 +1,7 @@
 """Queries on sandboxes and their events."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any
 
@@ -25,7 +25,8 @@ class SandboxRecord:
     """`fingerprint` is a hash of the request, to tell a retry from a reuse of `idempotency_key`.
 
     `paused_in` is the snapshot that holds it while it is paused, and `restore_key` the key of its last restore.
-    `env` is kept only if it started from a snapshot, since a restore to that one would lose it.
+    `env` is kept only if it started from a snapshot, since a restore to that one would lose it. `mount_keys`
+    are sealed, and by path.
     """
 
     info: SandboxInfo
@@ -35,6 +36,7 @@ class SandboxRecord:
     paused_in: str | None = None
     restore_key: str | None = None
     env: dict[str, str] | None = None
+    mount_keys: dict[str, str] = field(default_factory=dict)
 
 
 def insert(connection: sa.Connection, record: SandboxRecord, message: str) -> None:
@@ -69,6 +71,19 @@ def update(
 def add_event(connection: sa.Connection, info: SandboxInfo, type: str, message: str) -> None:
     row = {"project": info.project, "sandbox": info.id, "type": type, "message": message}
     connection.execute(_INSERT_EVENT, row | {"occurred_at": datetime.now(UTC)})
+
+
+def add_reported(connection: sa.Connection, reports: list[tuple[datetime, str, str, str]]) -> None:
+    """Each has its time, sandbox, type and message. Those of a create that was taken back are dropped."""
+    query = sa.select(sandboxes.c.id, sandboxes.c.project).where(sandboxes.c.id.in_({report[1] for report in reports}))
+    projects = {row.id: row.project for row in connection.execute(query)}
+    rows = [
+        {"occurred_at": at, "project": projects[sandbox], "sandbox": sandbox, "type": type, "message": message}
+        for at, sandbox, type, message in reports
+        if sandbox in projects
+    ]
+    if rows:
+        connection.execute(_INSERT_EVENT, rows)
 
 
 def with_keys(connection: sa.Connection, project: str, keys: list[str]) -> list[SandboxRecord]:
@@ -119,7 +134,7 @@ def page(
 
 def history(connection: sa.Connection, project: str, sandbox: str | None, cursor: int, limit: int) -> list[Event]:
     """Oldest first."""
-    query = sa.select(*(events.c[field.name] for field in fields(Event)))
+    query = sa.select(*(events.c[each.name] for each in fields(Event)))
     query = query.where(events.c.project == project, events.c.id > cursor).order_by(events.c.id).limit(limit)
     if sandbox:
         query = query.where(events.c.sandbox == sandbox)

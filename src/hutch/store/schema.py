@@ -60,6 +60,11 @@ sandboxes = sa.Table(
     sa.Column("paused_in", sa.Text),
     sa.Column("restore_key", sa.Text),
     sa.Column("env", sa.JSON),
+    sa.Column("secrets", sa.JSON, nullable=False, server_default="[]"),
+    sa.Column("volumes", sa.JSON, nullable=False, server_default="{}"),
+    sa.Column("mounts", sa.JSON, nullable=False, server_default="{}"),
+    sa.Column("unflushed", sa.JSON, nullable=False, server_default="[]"),
+    sa.Column("mount_keys", sa.JSON, nullable=False, server_default="{}"),
     sa.Index("sandboxes_id", "id", unique=True),
     sa.Index("sandboxes_idempotency", "project", "idempotency_key", unique=True),
     sa.Index("sandboxes_name", "project", "name"),
@@ -148,6 +153,29 @@ pools = sa.Table(
     sa.Column("project", sa.Text, primary_key=True),
     sa.Column("image", sa.Text, primary_key=True),
     sa.Column("size", sa.Integer, nullable=False),
+)
+
+secrets = sa.Table(
+    "secrets",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("hosts", sa.JSON, nullable=False),
+    sa.Column("headers", sa.JSON, nullable=False),
+    sa.Column("placeholder", sa.Text, nullable=False),
+    sa.Column("updated_at", Instant, nullable=False),
+    sa.Column("sealed", sa.Text, nullable=False),
+)
+
+volumes = sa.Table(
+    "volumes",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("node", sa.Text, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("created_at", Instant, nullable=False),
 )
 
 tokens = sa.Table(

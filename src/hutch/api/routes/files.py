@@ -8,8 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from ...guest.framing import HEADER, Kind, json_frame
+from ...models.fields import ClientId, User
 from ...models.records import FileInfo, Transfer
-from ...models.requests import ClientId, FileChange, OpenWatch, User
+from ...models.requests import FileChange, OpenWatch
 from ...sandboxes import files
 from ..context import Offset, body, file_name, reach
 from ..replies import BYTES_IN, Frames, Json, Stream, done

@@ -8,8 +8,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from ...guest.framing import BEAT_SECONDS, MEDIA_TYPE, OFFSET, Kind, frame
+from ...models.fields import ClientId
 from ...models.records import InputPosition, ProcessInfo, to_json
-from ...models.requests import ClientId, SendSignal, StartProcess, TerminalSize
+from ...models.requests import SendSignal, StartProcess, TerminalSize
 from ...sandboxes import processes
 from ..context import Offset, body, reach, service
 from ..replies import BYTES_IN, Frames, Json, JsonStream, done

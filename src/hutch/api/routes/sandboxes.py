@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 
 from ...models.records import Event, SandboxInfo
-from ...models.requests import CreateSandbox, Extend, Fork, RenewLease, Restore, Resume
+from ...models.requests import ChangeSandbox, CreateSandbox, Extend, Fork, RenewLease, Restore, Resume
 from ..context import Cursor, IdempotencyKey, PageSize, TagFilter, find, project, service, tags_of
 from ..replies import Json, done
 
@@ -58,9 +58,17 @@ async def get_sandbox(request: Request, sandbox: str) -> Response:
 
 
 @router.delete("/sandboxes/{sandbox}", status_code=204)
-async def destroy_sandbox(request: Request, sandbox: str) -> Response:
-    await service(request).lifecycle.destroy(await find(request, sandbox))
+async def destroy_sandbox(request: Request, sandbox: str, force: bool = False) -> Response:
+    """Without `force`, it is refused if writes to a bucket cannot be flushed."""
+    await service(request).mounts.destroy(await find(request, sandbox), force)
     return done()
+
+
+@router.patch("/sandboxes/{sandbox}", response_model=SandboxInfo)
+async def change_sandbox(request: Request, sandbox: str, change: ChangeSandbox) -> Response:
+    """Connections that the new rules forbid have been cut when this returns."""
+    await service(request).changes.change(found := await find(request, sandbox), change)
+    return Json(found.info)
 
 
 @router.post("/sandboxes/{sandbox}/extend", response_model=SandboxInfo)

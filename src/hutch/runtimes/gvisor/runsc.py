@@ -23,7 +23,7 @@ _FLAGS = [
     "--ignore-cgroups",
     "--network=sandbox",
     "--qdisc=none",
-    # With no host files to reach, this only makes the sandbox run as `nobody` in a user namespace, not as root.
+    # The sandbox then runs as `nobody` in a user namespace, and reaches volumes only through a file server.
     "--directfs=false",
     "--net-disconnect-ok",
 ]
@@ -48,7 +48,8 @@ class Runsc:
             namespaces.mount("proc", proc, "proc")
             (disk := self._directory / DISK).mkdir()
             launch.mount_disk(disk)
-            (self._directory / "config.json").write_text(json.dumps(describe(launch)))
+            sources = [share.mount(self._directory / f"volume{n}") for n, share in enumerate(launch.shares)]
+            (self._directory / "config.json").write_text(json.dumps(describe(launch, sources)))
             # A copy, because runsc hands its standard input over to the sandbox's user.
             with open(os.memfd_create("agent"), "r+b") as agent:
                 agent.write(launch.agent)

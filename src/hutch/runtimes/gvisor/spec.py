@@ -1,6 +1,7 @@
-"""The OCI description of a sandbox. It mounts nothing of the host's, so gVisor starts no file server for it."""
+"""The OCI description of a sandbox. Unless it has volumes, gVisor starts no file server for it."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from ...guest.system import PRIVATE
@@ -22,7 +23,8 @@ _OPEN_FILES = 65536
 _OOM_SCORE = 500
 
 
-def describe(launch: Launch) -> dict[str, Any]:
+def describe(launch: Launch, sources: list[Path]) -> dict[str, Any]:
+    """`sources` are where its shares are on the host."""
     arguments, environment = interpreter.command(PRIVATE)
     return {
         "ociVersion": "1.0.2",
@@ -37,6 +39,10 @@ def describe(launch: Launch) -> dict[str, Any]:
         },
         # runsc wants a directory here, though the annotations replace it.
         "root": {"path": str(launch.directory / DISK)},
+        "mounts": [
+            {"type": "bind", "source": str(source), "destination": s.path, "options": ["ro" if s.read_only else "rw"]}
+            for s, source in zip(launch.shares, sources, strict=True)
+        ],
         "annotations": {
             "dev.gvisor.spec.rootfs.type": "erofs",
             "dev.gvisor.spec.rootfs.source": str(launch.rootfs),

@@ -11,15 +11,19 @@ from ...images.catalog import Images
 from ...models.errors import BuildError, HostError, HostFullError, HutchError, disk_full
 from ...models.records import SnapshotCause, SnapshotInfo
 from ...store.snapshots import SnapshotRecord
+from .. import buckets
 from ..boots import Boots
 from ..capacity import Capacity
 from ..deltas import halt, receive_delta
 from ..freeze import Freeze
 from ..machine import limits_of
+from ..origin import Reach, as_written, refuse_second_writer
 from ..origins import Origins
 from ..sandbox import Sandbox
 from .catalog import Catalog
 from .snapshot import DELTA, Contents, Snapshot
+
+FILES_ALONE = "Taking the files alone runs a copy of the sandbox, which"
 
 
 class Capture:
@@ -45,12 +49,12 @@ class Capture:
                 snapshot.info.size = paused.info.size
                 yield snapshot
             return
+        contents = Contents(recipe=machine.manifest.recipe)
+        contents.unflushed = (await buckets.flush(machine, sandbox.info)).paths
         with _saving(sandbox):
             freeze = Freeze(machine, sandbox.channel)
         async with contextlib.AsyncExitStack() as after:
-            snapshot = await after.enter_async_context(
-                self._draft(sandbox, cause, Contents(recipe=machine.manifest.recipe))
-            )
+            snapshot = await after.enter_async_context(self._draft(sandbox, cause, contents))
             after.push_async_callback(freeze.thaw)
             with _saving(sandbox), self._capacity.promising_disk(freeze.size):
                 snapshot.contents.guest = await freeze.save(self._vault.state(snapshot.info.id))
@@ -64,11 +68,15 @@ class Capture:
     @contextlib.asynccontextmanager
     async def files(self, source: Snapshot) -> AsyncIterator[Snapshot]:
         """From a snapshot of memory, by way of a copy that is halted. So they are all of one moment."""
+        refuse_second_writer(as_written(origin := self._origins.of_snapshot(source)).values(), FILES_ALONE)
         info = replace(source.info, id=secrets.token_hex(8), files_only=True, tags={}, name=None)
         snapshot = Snapshot(SnapshotRecord(info, None))
-        snapshot.contents = contents = Contents(recipe=source.contents.recipe)
+        snapshot.contents = contents = Contents(
+            recipe=source.contents.recipe.model_copy(update={"volumes": {}}),
+            reach=source.contents.reach.model_copy(update={"mounts": {}, "mount_keys": {}}),
+        )
         async with self._begun(snapshot):
-            async with self._boots.scratch(info.project, self._origins.of_snapshot(source), halt) as machine:
+            async with self._boots.scratch(info.project, origin, halt) as machine:
                 with _refusing_a_full_disk():
                     into = self._vault.state(info.id) / DELTA
                     contents.env = await receive_delta(machine, self._images.parts, self._capacity, into)
@@ -107,7 +115,10 @@ class Capture:
             created_at=self._catalog.next_moment(),
         )
         snapshot = Snapshot(SnapshotRecord(info, None))
-        snapshot.contents = contents.model_copy()
+        reach = Reach(
+            network=source.network, secrets=source.secrets, mounts=source.mounts, mount_keys=sandbox.record.mount_keys
+        )
+        snapshot.contents = contents.model_copy(update={"reach": reach})
         return self._begun(snapshot)
 
     @contextlib.asynccontextmanager

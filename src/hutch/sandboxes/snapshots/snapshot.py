@@ -6,18 +6,23 @@ from functools import cached_property
 from pydantic import BaseModel
 
 from ...store.snapshots import SnapshotRecord
-from ..origin import Guest, Recipe
+from ..origin import Guest, Reach, Recipe
 
 # The one file of a files-only snapshot, in the format of `guest.delta`.
 DELTA = "delta.tar"
 
 
 class Contents(BaseModel):
-    """A snapshot of memory has a `guest`. One of files alone keeps the sandbox's variables in `env` instead."""
+    """A snapshot of memory has a `guest`. One of files alone keeps the sandbox's variables in `env` instead.
+
+    `unflushed` names files that the guest's buckets did not have yet.
+    """
 
     recipe: Recipe
     guest: Guest | None = None
     env: dict[str, str] = {}
+    reach: Reach = Reach()
+    unflushed: list[str] = []
     checksums: dict[str, str] = {}
 
 

@@ -13,8 +13,9 @@ from ...models.units import format_size
 from ...store import snapshots as stored
 from ..background import Background
 from ..ledger import Ledger, check_replay, fingerprint
+from ..origin import refuse_second_writer
 from ..sandbox import Sandbox
-from .capture import Capture
+from .capture import FILES_ALONE, Capture
 from .catalog import Catalog
 from .snapshot import Snapshot
 
@@ -38,6 +39,8 @@ class Taking:
                     check_replay(earlier.record.fingerprint, mark)
                     return earlier.info, False
             self._admit(project, request, 1)
+            if request.files_only:
+                refuse_second_writer(sandbox.info.volumes.values(), FILES_ALONE)
             async with sandbox.changing:
                 snapshot = await drafts.enter_async_context(self._capture.memory(sandbox, "request"))
                 drafts.enter_context(self._catalog.pinning(snapshot.info.parent))

@@ -1,0 +1,243 @@
+"""Buckets, each mounted by an rclone of its own. That has no keys: the host signs its requests."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+
+from . import clock, libc, system
+from .family import Family, read_proc
+from .refusal import Refusal
+from .system import PRIVATE, RUN
+
+RCLONE = "rclone"
+_BIN = f"{RUN}/private/bin"
+_FUSE_FD = 100
+_NAMED = 20
+# rclone has this program mount for it, and hand it the device. The agent alone may mount, and has done so.
+_FUSERMOUNT = f"""#!{PRIVATE}/loader {PRIVATE}/agent
+import os, socket
+socket.send_fds(socket.socket(fileno=int(os.environ["_FUSE_COMMFD"])), [b"."], [int(os.environ["FUSE_FD"])])
+"""
+_FLAGS = (
+    *("--config=/dev/null", "--s3-provider=Other", "--s3-no-check-bucket", "--s3-list-version=2", "--quiet"),
+    *("--use-server-modtime", "--allow-other", "--umask=0", "--dir-cache-time=5s", "--buffer-size=4M"),
+    *("--s3-chunk-size=8M", "--s3-upload-concurrency=2", "--low-level-retries=2", "--timeout=60s"),
+    *("--vfs-cache-mode=writes", "--vfs-write-back=200ms", "--vfs-cache-max-age=10s", "--vfs-cache-poll-interval=10s"),
+)
+_MS_RDONLY, _MS_NOSUID_NODEV, _DETACH = 1, 6, 2
+_CHECK_SECONDS, _STALL_SECONDS, _RETRY_SECONDS = 40, 8, 2
+# Less than this between two looks is only requests that fail.
+_PROGRESS = 64 << 10
+
+
+class Mount:
+    def __init__(self, id: str, path: str, prefix: str, read_only: bool, endpoint: str, private: int) -> None:
+        self.path, self.pid, self.wanted = path, 0, True
+        self._id, self._prefix, self._read_only, self._endpoint, self._private = (
+            id,
+            prefix,
+            read_only,
+            endpoint,
+            private,
+        )
+        self._cache = f"/proc/self/fd/{private}/bucket-{id}"
+        self._gone = threading.Event()
+
+    def check(self) -> None:
+        """Lists it, since a mount would say no more of wrong keys than that there was an error."""
+        from urllib import error, parse, request  # Not at the top: it would slow every boot.
+
+        query = parse.urlencode({"list-type": 2, "max-keys": 1, "prefix": self._prefix}, quote_via=parse.quote)
+        try:
+            opener = request.OpenerDirector()
+            opener.add_handler(request.HTTPHandler())
+            with opener.open(f"{self._endpoint}/{self._id}?{query}", timeout=_CHECK_SECONDS) as reply:
+                status, text = reply.status, reply.read(10_000).decode(errors="replace")
+        except (error.URLError, OSError) as failure:
+            status, text = 503, f"<Message>{failure}</Message>"
+        if status != 200 or "<ListBucketResult" not in text:
+            said = (
+                ": ".join(re.findall(r"<(?:Code|Message|Region)>([^<]*)<", text)) or f"status {status}, and no listing"
+            )
+            raise Refusal("conflict" if status >= 500 else "invalid", f"The bucket cannot be listed. {said}")
+
+    def start(self, family: Family) -> None:
+        os.makedirs(self.path, exist_ok=True)
+        os.makedirs(stand_in := f"{_BIN}/{self._id}", exist_ok=True)  # rclone looks at its mount point first.
+        system.write_file(f"{_BIN}/fusermount3", _FUSERMOUNT)
+        os.chmod(f"{_BIN}/fusermount3", 0o700)
+        self.path = os.path.realpath(self.path)
+        with (
+            open("/dev/fuse", "r+b", buffering=0) as low,
+            open(fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _FUSE_FD)) as fuse,
+        ):
+            options = f"fd={fuse.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={1 << 20}"
+            libc.call("mount", "bucket", self.path, "fuse", _MS_NOSUID_NODEV | _MS_RDONLY * self._read_only, options)
+            family.enter()
+            try:
+                rclone = subprocess.Popen(
+                    [
+                        *(
+                            f"{PRIVATE}/loader",
+                            f"{PRIVATE}/{RCLONE}",
+                            "mount",
+                            f":s3:{self._id}/{self._prefix}",
+                            stand_in,
+                        ),
+                        *(*_FLAGS, f"--s3-endpoint={self._endpoint}", f"--cache-dir={self._cache}"),
+                    ],
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env={
+                        "LD_LIBRARY_PATH": f"{PRIVATE}/lib",
+                        "PYTHONHOME": PRIVATE,
+                        "PATH": _BIN,
+                        "HOME": _BIN,
+                        "FUSE_FD": str(fuse.fileno()),
+                        "GOMAXPROCS": "2",
+                    },
+                    cwd="/",
+                    pass_fds=[fuse.fileno(), self._private],
+                    start_new_session=True,
+                )
+            except OSError:
+                self._detach()
+                raise
+        rclone.returncode, self.pid, self._gone = 0, rclone.pid, threading.Event()  # The process table reaps it.
+        threading.Thread(target=self._keep_running, args=[rclone, family, self._gone], daemon=True).start()
+
+    def stop(self, force: bool) -> None:
+        try:
+            libc.call("umount2", self.path, _DETACH * force)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                raise Refusal(
+                    "conflict", f"{self.path} is in use: a process has a file or its directory there."
+                ) from None
+
+    def discard(self) -> None:
+        import shutil  # Not at the top: it would slow every boot.
+
+        self.wanted = False
+        self.kill()
+        shutil.rmtree(self._cache, ignore_errors=True)
+
+    def kill(self) -> None:
+        if not self._gone.is_set() and self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            self._gone.wait(_STALL_SECONDS)
+
+    def pending(self) -> set[str]:
+        """The files with writes that the bucket does not have yet, by rclone's own notes."""
+        found = set()
+        for directory, _, names in os.walk(f"{self._cache}/vfsMeta"):
+            for path in (f"{directory}/{name}" for name in names):
+                try:
+                    dirty = json.loads(system.read_file(path))["Dirty"]
+                except ValueError:  # It is being written, or has just gone.
+                    dirty = os.path.exists(path)
+                if dirty:
+                    found.add(os.path.join(self.path, path.partition(f"/{self._id}/{self._prefix}")[2]))
+        return found
+
+    def flush(self, until: float) -> None:
+        """Waits until only files that are open or newer are pending, or nothing has been sent for a while."""
+        awaited, moved_at, retried_at = self.pending(), clock.now(), clock.now()
+        before = self._read(), len(awaited)
+        while (awaited := (awaited & self.pending()) - _open_files()) and clock.now() - moved_at < _STALL_SECONDS:
+            if clock.now() > until:
+                return
+            time.sleep(0.05)
+            if (now := (self._read(), len(awaited)))[0] > before[0] + _PROGRESS or now[1] < before[1]:
+                moved_at = retried_at = clock.now()
+            elif clock.now() - retried_at > _RETRY_SECONDS:
+                retried_at = clock.now()
+                threading.Thread(target=_hurry, args=[awaited], daemon=True).start()
+            before = now
+
+    def _read(self) -> int:
+        with contextlib.suppress(OSError):
+            return int(read_proc(self.pid, "io").partition("rchar:")[2].split()[0])
+        return 0
+
+    def _keep_running(self, rclone: "subprocess.Popen[bytes]", family: Family, gone: threading.Event) -> None:
+        """A careless `kill -9 -1` takes rclone too. The next one sends what it had not."""
+        assert rclone.stdout
+        with rclone.stdout:
+            rclone.stdout.read()
+        gone.set()
+        time.sleep(0.2)
+        if self.wanted:
+            self._detach()
+            self.start(family)
+
+    def _detach(self) -> None:
+        with contextlib.suppress(OSError):
+            libc.call("umount2", self.path, _DETACH)
+
+
+class Mounts:
+    def __init__(self, private: int) -> None:
+        self._private = private
+        self._all: dict[str, Mount] = {}
+        self._family: Family | None = None
+
+    def pids(self) -> list[int]:
+        return [mount.pid for mount in list(self._all.values())]
+
+    def mount(self, id: str, path: str, prefix: str, read_only: bool, endpoint: str) -> None:
+        """One that is already there is only checked."""
+        (mount := Mount(id, path, prefix, read_only, endpoint, self._private)).check()
+        if id not in self._all:
+            self._family = self._family or Family("buckets")
+            mount.start(self._family)
+            self._all[id] = mount
+
+    def flush(self, seconds: float, id: str | None = None) -> dict[str, object]:
+        """Says what is pending afterwards: `stuck` are the files that were closed, and `open` the rest."""
+        mounts, until = [m for key, m in list(self._all.items()) if id in (None, key)], clock.now() + seconds
+        closed = {path for mount in mounts for path in mount.pending()} - _open_files()
+        for mount in mounts:
+            mount.flush(until)
+        pending = {path for mount in mounts for path in mount.pending()}
+        stuck = pending & closed - _open_files()
+        return {"stuck": sorted(stuck)[:_NAMED], "open": sorted(pending - stuck)[:_NAMED], "count": len(pending)}
+
+    def unmount(self, id: str, force: bool) -> bool:
+        """False, and it stays, if writes are pending and it is not forced."""
+        if mount := self._all.get(id):
+            mount.stop(force)
+            if not force and mount.pending():
+                mount.kill()  # It is mounted again.
+                return False
+            self._all.pop(id).discard()
+        return True
+
+    def abandon(self) -> None:
+        for id in list(self._all):
+            self.unmount(id, force=True)
+
+
+def _open_files() -> set[str]:
+    found = set()
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd") if pid != "1" else []:
+                with contextlib.suppress(OSError):
+                    found.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return found
+
+
+def _hurry(paths: set[str]) -> None:
+    """After failures rclone waits up to five minutes to try again, unless the file is used."""
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+            file.read(1)

@@ -1,0 +1,1 @@
+"""Volumes: named file systems that outlive sandboxes."""

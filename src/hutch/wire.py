@@ -1,0 +1,110 @@
+"""Two-way streams of bytes, and joining two of them."""
+
+import asyncio
+import contextlib
+import fcntl
+import socket
+import struct
+import termios
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+PIECE = 256 << 10
+_DELIVERY_CHECKS, _DELIVERY_CHECK_SECONDS = 100, 0.01
+
+
+class Wire(Protocol):
+    """Every method raises OSError once it is broken."""
+
+    async def receive(self) -> bytes:
+        """Nothing, once the other end has finished."""
+
+    async def send(self, data: bytes) -> None: ...
+
+    async def finish(self) -> None:
+        """Ends this direction alone."""
+
+
+class SocketWire:
+    """Leaving its block closes it: with a reset, unless it has been finished. So no cut stream passes for whole."""
+
+    def __init__(self, peer: socket.socket) -> None:
+        peer.setblocking(False)
+        with contextlib.suppress(OSError):  # It is already broken.
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._loop = peer, asyncio.get_running_loop()
+        self._finished = False
+
+    async def receive(self) -> bytes:
+        await asyncio.sleep(0)  # A flood must not hold the loop.
+        return await self._loop.sock_recv(self._socket, PIECE)
+
+    async def send(self, data: bytes) -> None:
+        await self._loop.sock_sendall(self._socket, data)
+
+    async def finish(self) -> None:
+        self._finished = True
+        self._socket.shutdown(socket.SHUT_WR)
+
+    async def __aenter__(self) -> "SocketWire":
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._socket, contextlib.suppress(OSError):
+            if not self._finished:
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                if kind is not asyncio.CancelledError:
+                    await self._deliver()
+
+    async def _deliver(self) -> None:
+        """A reset would drop what is still unsent, which may say why."""
+        for _ in range(_DELIVERY_CHECKS):
+            self._socket.getpeername()  # Raises once the connection has gone.
+            if not any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))):
+                return
+            await asyncio.sleep(_DELIVERY_CHECK_SECONDS)
+
+
+class Replayed:
+    """A wire that first gives again what has been read from it."""
+
+    def __init__(self, wire: Wire, read: bytes) -> None:
+        self._wire, self._read = wire, read
+        self.send, self.finish = wire.send, wire.finish
+
+    async def receive(self) -> bytes:
+        data, self._read = self._read, b""
+        return data or await self._wire.receive()
+
+
+async def copy(source: Wire, sink: Wire) -> None:
+    """Raises only if the source breaks. A sink that has stopped listening may still have something to say."""
+    while data := await source.receive():
+        try:
+            await sink.send(data)
+        except OSError:
+            return
+    with contextlib.suppress(OSError):
+        await sink.finish()
+
+
+async def join(one: Wire, other: Wire) -> None:
+    """Until both directions have ended."""
+    await together(copy(one, other), copy(other, one))
+
+
+async def together(*works: Coroutine[Any, Any, object]) -> None:
+    """The first to fail ends the others, and its error is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for work in works:
+                group.create_task(work)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def end(*tasks: asyncio.Task[Any]) -> None:
+    """Cancels them, waits for them, and ignores how they ended."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
