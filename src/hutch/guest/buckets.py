@@ -32,7 +32,7 @@ _FLAGS = (
     *("--vfs-cache-mode=writes", "--vfs-write-back=200ms", "--vfs-cache-max-age=10s", "--vfs-cache-poll-interval=10s"),
 )
 _MS_RDONLY, _MS_NOSUID_NODEV, _DETACH = 1, 6, 2
-_CHECK_SECONDS, _STALL_SECONDS, _RETRY_SECONDS = 40, 8, 2
+_CHECK_SECONDS, _START_SECONDS, _STALL_SECONDS, _RETRY_SECONDS = 35, 20, 8, 2
 # Less than this between two looks is only requests that fail.
 _PROGRESS = 64 << 10
 
@@ -48,7 +48,7 @@ class Mount:
             private,
         )
         self._cache = f"/proc/self/fd/{private}/bucket-{id}"
-        self._gone = threading.Event()
+        self._gone, self._said = threading.Event(), b""
 
     def check(self) -> None:
         """Lists it, since a mount would say no more of wrong keys than that there was an error."""
@@ -71,8 +71,8 @@ class Mount:
     def start(self, family: Family) -> None:
         os.makedirs(self.path, exist_ok=True)
         os.makedirs(stand_in := f"{_BIN}/{self._id}", exist_ok=True)  # rclone looks at its mount point first.
-        system.write_file(f"{_BIN}/fusermount3", _FUSERMOUNT)
-        os.chmod(f"{_BIN}/fusermount3", 0o700)
+        system.write_file(f"{_BIN}/fusermount", _FUSERMOUNT)
+        os.chmod(f"{_BIN}/fusermount", 0o700)
         self.path = os.path.realpath(self.path)
         with (
             open("/dev/fuse", "r+b", buffering=0) as low,
@@ -94,7 +94,7 @@ class Mount:
                         *(*_FLAGS, f"--s3-endpoint={self._endpoint}", f"--cache-dir={self._cache}"),
                     ],
                     stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
+                    stderr=subprocess.STDOUT,
                     env={
                         "LD_LIBRARY_PATH": f"{PRIVATE}/lib",
                         "PYTHONHOME": PRIVATE,
@@ -112,6 +112,22 @@ class Mount:
                 raise
         rclone.returncode, self.pid, self._gone = 0, rclone.pid, threading.Event()  # The process table reaps it.
         threading.Thread(target=self._keep_running, args=[rclone, family, self._gone], daemon=True).start()
+
+    def await_rclone(self) -> None:
+        """On another thread, since a look at a mount that rclone never took over would never end."""
+        answered, gone, deadline = threading.Event(), self._gone, clock.now() + _START_SECONDS
+
+        def look() -> None:
+            with contextlib.suppress(OSError):
+                os.statvfs(self.path)
+                answered.set()
+
+        threading.Thread(target=look, daemon=True).start()
+        while not answered.wait(0.05):
+            if gone.is_set() or clock.now() > deadline:
+                self.discard()
+                self._detach()
+                raise Refusal("conflict", f"rclone did not start. {self._said.decode(errors='replace').strip()}")
 
     def stop(self, force: bool) -> None:
         try:
@@ -165,14 +181,15 @@ class Mount:
 
     def _read(self) -> int:
         with contextlib.suppress(OSError):
-            return int(read_proc(self.pid, "io").partition("rchar:")[2].split()[0])
+            return int(read_proc(self.pid, "io").split()[1])  # rchar, which gVisor misspells.
         return 0
 
     def _keep_running(self, rclone: "subprocess.Popen[bytes]", family: Family, gone: threading.Event) -> None:
         """A careless `kill -9 -1` takes rclone too. The next one sends what it had not."""
         assert rclone.stdout
         with rclone.stdout:
-            rclone.stdout.read()
+            while said := os.read(rclone.stdout.fileno(), 4096):
+                self._said = (self._said + said)[-500:]
         gone.set()
         time.sleep(0.2)
         if self.wanted:
@@ -199,6 +216,7 @@ class Mounts:
         if id not in self._all:
             self._family = self._family or Family("buckets")
             mount.start(self._family)
+            mount.await_rclone()
             self._all[id] = mount
 
     def flush(self, seconds: float, id: str | None = None) -> dict[str, object]:

@@ -10,6 +10,7 @@ from ..models.errors import ConflictError, HutchError, InvalidError
 from ..models.records import SandboxInfo
 from ..network.hub import HUB_ADDRESS
 from ..network.orders import BUCKET_PORT
+from ..telemetry.logs import log
 from .access import mount_id, prefix_of
 from .channel import CALL_SECONDS
 from .machine import Machine
@@ -57,7 +58,8 @@ async def flush(machine: Machine, info: SandboxInfo, path: str | None = None, la
     try:
         await machine.channel.call("ping", {}, NoneType, urgent=True)  # So that a dead agent costs no long wait.
         return await machine.channel.call("flush", arguments, Pending, seconds=FLUSH_SECONDS + CALL_SECONDS)
-    except HutchError:
+    except HutchError as error:
+        log.warning("an agent did not flush its buckets", sandbox=info.id, error=str(error))
         writable = [each for each, bucket in info.mounts.items() if not bucket["read_only"] and path in (None, each)]
         return Pending(stuck=[f"{each} (its agent did not say which files)" for each in writable], count=len(writable))
 

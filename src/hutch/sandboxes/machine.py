@@ -33,6 +33,8 @@ from .workshop import Workshop
 
 NO_ACCESS: Arguments = {"certificates": "", "relied_on": False, "placeholders": {}}
 _BOOT_SECONDS = 60
+_ASK_THE_DOCTOR = "Run `hutch doctor`."
+_KEEP_OPEN_FILES = "What its processes had open on its volumes when it was saved must still be there."
 # Present until a caller could have run something. It is the host's word, since the guest's cannot be trusted.
 _UNUSED = "unused"
 _ORPHANED = "orphaned"
@@ -130,7 +132,7 @@ class Machine:
         """A new guest's agent has answered when this returns. If it fails, it leaves nothing. Must not be cancelled."""
         manifest, guest = self.manifest, origin.guest
         manifest.project, manifest.edition, manifest.recipe = project, origin.edition, origin.recipe
-        async with self._starting() as console:
+        async with self._starting(_KEEP_OPEN_FILES if guest and origin.recipe.volumes else _ASK_THE_DOCTOR) as console:
             if not self.instance:
                 self._acquire(background)
             self.cgroup.set_background(background)
@@ -289,7 +291,7 @@ class Machine:
         self.instance = None
 
     @contextlib.asynccontextmanager
-    async def _starting(self) -> AsyncIterator[int]:
+    async def _starting(self, advice: str = _ASK_THE_DOCTOR) -> AsyncIterator[int]:
         """Gives the console, and afterwards either records the instance or destroys the machine."""
         try:
             with contextlib.ExitStack() as undo:
@@ -301,7 +303,7 @@ class Machine:
         except (OSError, HutchError) as error:
             said = self.read_console()
             await self.destroy()
-            raise HostError(f"The sandbox did not start: {error}\nRun `hutch doctor`.\n{said}".strip()) from error
+            raise HostError(f"The sandbox did not start: {error}\n{advice}\n{said}".strip()) from error
 
     def _acquire(self, background: bool) -> None:
         self.manifest.save(self.directory)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -39,6 +40,8 @@ class GvisorInstance:
         except HostError as error:
             if "no space left on device" in str(error):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            if deleted := re.search(r'dentry\((".*")\).beforeSave: deleted', str(error)):
+                raise HostError(f"a process still uses {deleted[1]:.200}, which was deleted from a volume") from error
             raise
 
     def disk_used(self, device: str) -> int:

@@ -1,0 +1,162 @@
+import hashlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.daemon import Daemon, eventually
+from support.s3 import ENDPOINT, KEYS, S3
+from support.traffic import refusals
+
+from hutch import ConflictError, InvalidError, Sandbox, UnflushedError
+
+pytestmark = pytest.mark.slow
+LOGIN = {"endpoint": ENDPOINT, **KEYS}
+
+
+@pytest.fixture(scope="module")
+def s3(world):
+    with S3.running(world) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def shared_daemon(world, s3):
+    daemon = Daemon(f'[pool]\nsize = 1\n{world.settings()}default = "none"\n', world=world)
+    daemon.start()
+    yield daemon
+    daemon.close()
+
+
+def mounted(prefix, **options):
+    return Sandbox.create(mounts={"/bucket": {"url": f"s3://store/{prefix}", **LOGIN}}, **options)
+
+
+def succeed(sandbox, command, **options):
+    done = sandbox.run(command, timeout=30, **options)
+    assert done.exit_code == 0, done.stderr
+    return done.stdout
+
+
+def events(sandbox, type):
+    return [event.message for event in sandbox.history() if event.type == type]
+
+
+def test_files_go_both_ways_and_destroy_flushes_them(daemon, s3):
+    large, odd = random.Random(0).randbytes(20 << 20), "a b+c%2F&é=?#.txt"
+    s3.put("both/in/large", large)
+    s3.put("both/gone", b"x")
+    sandbox = mounted("both")
+    assert succeed(sandbox, "sha256sum </bucket/in/large", user="user").split()[0] == hashlib.sha256(large).hexdigest()
+    succeed(
+        sandbox, "cd /bucket; mkdir out; cp in/large out/copy; rm gone; mv in/large in/moved; echo 1 >a; echo 2 >>a"
+    )
+    sandbox.files.write(f"/bucket/{odd}", "odd")
+    next(sandbox.start("exec 3>/bucket/open; echo unclosed >&3; echo; cat").output())
+    sandbox.destroy()
+    assert (s3.get("both/out/copy") == large, s3.get("both/in/moved") == large) == (True, True)
+    assert [s3.get(f"both/{key}") for key in ("gone", "in/large", "a", "open")] == [
+        None,
+        None,
+        b"1\n2\n",
+        b"unclosed\n",
+    ]
+    assert mounted("both").files.read(f"/bucket/{odd}") == b"odd"
+
+
+def test_a_listing_of_more_than_a_thousand(daemon, s3):
+    for number in range(1100):
+        s3.put(f"many/{number:04}", b"")
+    assert succeed(mounted("many"), "ls /bucket").split() == [f"{number:04}" for number in range(1100)]
+
+
+def test_the_host_holds_the_guest_to_what_was_mounted(daemon, s3, sandbox):
+    s3.put("shared/a", b"public")
+    s3.put("private/a", b"private")
+    sandbox.mount("/bucket", "s3://store/shared", read_only=True, **LOGIN)
+    assert "Read-only file system" in sandbox.run("echo x >/bucket/b").stderr
+    id = succeed(sandbox, "cat /proc/[0-9]*/cmdline").partition(":s3:")[2][:16]
+
+    def ask(path, *options):
+        return succeed(sandbox, ["curl", "-s", "--path-as-is", *options, f"198.18.0.1:9000/{id}{path}"])
+
+    assert ask("/shared/a") == "public"
+    for outside in ("/private/a", "/shared/../private/a", "/shared%2F..%2Fprivate/a", "?prefix=", "/shared/a?acl"):
+        assert "AccessDenied" in ask(outside)
+    assert "read-only" in ask("/shared/b", "-X", "PUT", "-d", "x")
+    assert "it is outside what was mounted" in refusals(sandbox)[0]
+    sandbox.unmount("/bucket")
+    assert ("not mounted" in ask("/shared/a"), sandbox.files.list("/bucket"), sandbox.info().mounts) == (True, [], {})
+
+
+def test_a_mount_survives_a_pause_a_fork_a_restart_and_a_careless_kill_and_its_keys_stay_outside(daemon, s3):
+    sandbox = mounted("lasting")
+    succeed(sandbox, "echo before >/bucket/before")
+    assert (sandbox.pause().unflushed, s3.get("lasting/before")) == ([], b"before\n")
+    daemon.restart()
+    sandbox.resume()
+    (fork,), snapshot = sandbox.fork(), sandbox.snapshot()
+    daemon.restart()
+    sandbox.run("echo killed >/bucket/killed; kill -9 -1")
+    eventually(lambda: s3.get("lasting/killed") == b"killed\n")
+    for each in (sandbox, fork, Sandbox.create(snapshot=snapshot)):
+        succeed(each, f"cp /bucket/before /bucket/{each.id}")
+        each.unmount("/bucket")
+        assert s3.get(f"lasting/{each.id}") == b"before\n"
+    sandbox.restore(snapshot)
+    assert sandbox.files.read("/bucket/before") == b"before\n"
+    files = [p for p in daemon.home.rglob("*") if p.is_file() and p.parent.name != "parts" and p.name != "network"]
+    told = b"".join([*(path.read_bytes() for path in files), daemon.http.get("/sandboxes?destroyed=true").content])
+    assert not any(key.encode() in told for key in KEYS.values())
+
+
+def test_wrong_keys_and_the_like_are_refused_and_change_nothing(daemon, s3, sandbox):
+    for url, wrong, why in [
+        ("s3://store", {"secret_key": "wrong"}, "SignatureDoesNotMatch"),
+        ("s3://store", {"access_key": "WRONG"}, "InvalidAccessKeyId"),
+        ("s3://absent", {}, "NoSuchBucket"),
+        ("s3://store/../a", {}, "must not have"),
+        ("s3://store", {"secret_key": None}, "both access_key and secret_key"),
+    ]:
+        with pytest.raises(InvalidError, match=why):
+            sandbox.mount("/bucket", url, **LOGIN | wrong)
+    with pytest.raises(ConflictError, match=r"Cannot reach 127\.0\.0\.1:9"):
+        Sandbox.create(mounts={"/bucket": {"url": "s3://store", **LOGIN, "endpoint": "http://127.0.0.1:9"}})
+    assert (sandbox.info().mounts, [each.id for each in Sandbox.list()]) == ({}, [sandbox.id])
+    sandbox.mount("/bucket", "s3://store", **LOGIN)
+    with pytest.raises(InvalidError, match="SignatureDoesNotMatch"):
+        sandbox.mount("/bucket", "s3://store", **LOGIN | {"secret_key": "wrong"})
+    assert sandbox.files.read("/bucket/ready") == b"x"
+
+
+def test_an_outage_loses_nothing_and_hides_nothing(daemon, s3):
+    sandboxes = unmounted, paused, destroyed, expiring = [mounted(f"outage/{number}") for number in range(4)]
+    for each in sandboxes:
+        each.files.list("/bucket")
+    with s3.outage(), ThreadPoolExecutor(3) as threads:
+        for each in sandboxes:
+            succeed(each, "echo precious >/bucket/a")
+        expiring.extend(0.01)
+        refused = [threads.submit(unmounted.unmount, "/bucket"), threads.submit(destroyed.destroy)]
+        assert paused.pause().unflushed == ["/bucket/a"]
+        for attempt in refused:
+            with pytest.raises(UnflushedError, match="/bucket/a"):
+                attempt.result()
+        assert eventually(lambda: events(expiring, "writes_lost")) == ["the bucket never got /bucket/a"]
+    assert "cannot reach 127.0.0.1:8333" in events(destroyed, "bucket_failed")[0]
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda act: act(), [lambda: unmounted.unmount("/bucket"), paused.destroy, destroyed.destroy]))
+    assert [s3.get(f"outage/{number}/a") for number in range(4)] == [*[b"precious\n"] * 3, None]
+
+
+def test_the_command_line(daemon, s3):
+    env = {"AWS_ACCESS_KEY_ID": KEYS["access_key"], "AWS_SECRET_ACCESS_KEY": KEYS["secret_key"]}
+    env["AWS_ENDPOINT_URL"] = ENDPOINT
+    assert daemon.cli("run", "--mount", "s3://store/cli:/b", "sh", "-c", "echo 1 >/b/a", env=env).returncode == 0
+    daemon.cli("create", "--name", "box")
+    assert "AWS_ACCESS_KEY_ID" in daemon.cli("mount", "box", "s3://store/cli", "/b").stderr
+    assert daemon.cli("mount", "box", "s3://store/cli/", "/b/", "--read-only", env=env).returncode == 0
+    assert daemon.cli("mount", "box").stdout.split()[4:] == ["/b", "s3://store/cli", ENDPOINT, "read"]
+    assert daemon.cli("exec", "box", "cat", "/b/a").stdout == "1\n"
+    daemon.cli("exec", "-d", "-w", "/b", "box", "sleep", "100")
+    assert "is in use" in daemon.cli("unmount", "box", "/b").stderr
+    assert daemon.cli("unmount", "--force", "box", "/b").returncode == 0
