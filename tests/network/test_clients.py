@@ -17,7 +17,8 @@ from support.programs import debian_program, from_conda_forge, running, with_deb
 from support.traffic import REACHED, curl, outcomes, refusals
 from support.world import LAN, WEB
 
-from hutch import Sandbox, Secrets
+from hutch import BuildError, Images, Sandbox, Secrets
+from hutch.host import packages as packages_of_the_host
 
 pytestmark = pytest.mark.slow
 NOBODY = 65534
@@ -154,6 +155,7 @@ def test_a_database_driver(world, daemon):
 @pytest.fixture
 def company(world, own_daemon):
     """Its firewall lets the host reach the LAN alone, and its resolver knows no name outside."""
+    packages_of_the_host.require({"skopeo": "skopeo"})  # The daemon could not get it from there.
     (world.directory / "hosts").write_text(f"{WEB} a.example.com api.example.com mirror.example.com\n")
     settings = world.directory / "proxy.conf"
     settings.write_text(f"Port 3128\nListen {LAN}\nBasicAuth me made-up\nConnectPort 443\nLogLevel Connect\n")
@@ -197,6 +199,10 @@ def test_behind_a_companys_proxy_with_its_own_authority_and_mirrors(world, compa
     assert "CONNECT mirror.example.com:443" in company.read_text()
     assert outcomes(sandbox, "a.example.com", LAN) == ["ECONNREFUSED"] * 2
     assert "a.example.com:7: the upstream proxy answered 403" in refusals(sandbox, 2)
+
+    with pytest.raises(BuildError, match="404"):
+        Images().pull("a.example.com/absent")
+    assert world.site.requests[-1]["target"].startswith("/v2/")
 
     sandbox = Sandbox.create(network={"allow": ["pypi.org", "deb.debian.org"]})
     assert succeed(sandbox, "pip install -q --disable-pip-version-check greet; python3 -m greet") == "42\n"

@@ -63,6 +63,16 @@ def test_files_go_both_ways_and_destroy_flushes_them(daemon, s3):
     assert mounted("both").files.read(f"/bucket/{odd}") == b"odd"
 
 
+def test_renames_leave_nothing_behind(daemon, s3):
+    sandbox = mounted("renamed")
+    succeed(sandbox, "cd /bucket; echo old >f; mkdir d; for n in {1..40}; do echo $n >d/$n; sleep 0.005; done; mv d e")
+    assert succeed(sandbox, "cd /bucket; echo newer >g; mv g f; cat f; cat e/* | sort -u | wc -l") == "newer\n40\n"
+    sandbox.destroy()
+    assert [s3.get(f"renamed/{key}") for key in ("f", "g")] == [b"newer\n", None]
+    for number in range(1, 41):
+        assert (s3.get(f"renamed/d/{number}"), s3.get(f"renamed/e/{number}")) == (None, b"%d\n" % number)
+
+
 def test_a_listing_of_more_than_a_thousand(daemon, s3):
     for number in range(1100):
         s3.put(f"many/{number:04}", b"")

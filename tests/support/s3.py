@@ -28,7 +28,12 @@ class S3:
         identity = {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
         (data / "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = [from_conda_forge("seaweedfs") / "bin/weed", "server", f"-dir={data}", "-ip=127.0.0.1", "-s3"]
-        command += [f"-s3.config={data}/s3.json", "-master.volumeSizeLimitMB=64", "-volume.max=50", "-master.peers=none"]
+        command += [
+            f"-s3.config={data}/s3.json",
+            "-master.volumeSizeLimitMB=64",
+            "-volume.max=50",
+            "-master.peers=none",
+        ]
         # It puts sockets in /tmp, where it would find another's.
         own_tmp = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmp /tmp && exec "$@"', "sh"]
         with running([*world.prefix("host"), *own_tmp, *command], data / "log", cwd=data):

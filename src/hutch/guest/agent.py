@@ -55,7 +55,7 @@ class Agent:
         pass
 
     def do_idle(self, _: Connection) -> bool:
-        return self.processes.idle()
+        return self.processes.idle() and not self._mounts.pids()  # One that was killed is about to start again.
 
     def do_activity(self, _: Connection) -> object:
         return activity.sample(ignoring=self._mounts.pids())

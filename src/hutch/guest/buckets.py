@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import re
@@ -11,16 +10,15 @@ import subprocess
 import threading
 import time
 
-from . import clock, libc, system
+from . import clock, fuse, libc, system
 from .family import Family, read_proc
 from .refusal import Refusal
 from .system import PRIVATE, RUN
 
 RCLONE = "rclone"
 _BIN = f"{RUN}/private/bin"
-_FUSE_FD = 100
 _NAMED = 20
-# rclone has this program mount for it, and hand it the device. The agent alone may mount, and has done so.
+# rclone has this program mount for it, and hand it a descriptor. The agent alone may mount, and has done so.
 _FUSERMOUNT = f"""#!{PRIVATE}/loader {PRIVATE}/agent
 import os, socket
 socket.send_fds(socket.socket(fileno=int(os.environ["_FUSE_COMMFD"])), [b"."], [int(os.environ["FUSE_FD"])])
@@ -74,42 +72,17 @@ class Mount:
         system.write_file(f"{_BIN}/fusermount", _FUSERMOUNT)
         os.chmod(f"{_BIN}/fusermount", 0o700)
         self.path = os.path.realpath(self.path)
-        with (
-            open("/dev/fuse", "r+b", buffering=0) as low,
-            open(fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _FUSE_FD)) as fuse,
-        ):
-            options = f"fd={fuse.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={1 << 20}"
+        device, (ours, theirs) = os.open("/dev/fuse", os.O_RDWR), fuse.server_ends()
+        with contextlib.ExitStack() as undo, theirs:
+            undo.callback(os.close, device)
+            undo.enter_context(ours)
+            options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={fuse.MAX_READ}"
             libc.call("mount", "bucket", self.path, "fuse", _MS_NOSUID_NODEV | _MS_RDONLY * self._read_only, options)
+            undo.callback(self._detach)
             family.enter()
-            try:
-                rclone = subprocess.Popen(
-                    [
-                        *(
-                            f"{PRIVATE}/loader",
-                            f"{PRIVATE}/{RCLONE}",
-                            "mount",
-                            f":s3:{self._id}/{self._prefix}",
-                            stand_in,
-                        ),
-                        *(*_FLAGS, f"--s3-endpoint={self._endpoint}", f"--cache-dir={self._cache}"),
-                    ],
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    env={
-                        "LD_LIBRARY_PATH": f"{PRIVATE}/lib",
-                        "PYTHONHOME": PRIVATE,
-                        "PATH": _BIN,
-                        "HOME": _BIN,
-                        "FUSE_FD": str(fuse.fileno()),
-                        "GOMAXPROCS": "2",
-                    },
-                    cwd="/",
-                    pass_fds=[fuse.fileno(), self._private],
-                    start_new_session=True,
-                )
-            except OSError:
-                self._detach()
-                raise
+            rclone = self._spawn(stand_in, theirs.fileno())
+            undo.pop_all()
+        threading.Thread(target=fuse.FuseRelay(device, ours).run, daemon=True).start()
         rclone.returncode, self.pid, self._gone = 0, rclone.pid, threading.Event()  # The process table reaps it.
         threading.Thread(target=self._keep_running, args=[rclone, family, self._gone], daemon=True).start()
 
@@ -178,6 +151,19 @@ class Mount:
                 retried_at = clock.now()
                 threading.Thread(target=_hurry, args=[awaited], daemon=True).start()
             before = now
+
+    def _spawn(self, stand_in: str, requests: int) -> "subprocess.Popen[bytes]":
+        command = [f"{PRIVATE}/loader", f"{PRIVATE}/{RCLONE}", "mount", f":s3:{self._id}/{self._prefix}", stand_in]
+        env = {"LD_LIBRARY_PATH": f"{PRIVATE}/lib", "PYTHONHOME": PRIVATE, "PATH": _BIN, "HOME": _BIN}
+        return subprocess.Popen(
+            [*command, *_FLAGS, f"--s3-endpoint={self._endpoint}", f"--cache-dir={self._cache}"],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env | {"FUSE_FD": str(requests), "GOMAXPROCS": "2"},
+            cwd="/",
+            pass_fds=[requests, self._private],
+            start_new_session=True,
+        )
 
     def _read(self) -> int:
         with contextlib.suppress(OSError):

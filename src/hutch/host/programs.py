@@ -53,10 +53,10 @@ def run(
     return done.stdout
 
 
-async def follow(command: Sequence[str], input: str, cwd: Path) -> AsyncGenerator[str, None]:
+async def follow(command: Sequence[str], input: str, cwd: Path, env: Mapping[str, str]) -> AsyncGenerator[str, None]:
     """The lines that it prints, as they come. Closing this kills it. Raises as `run` does."""
     # Or it would look root's home up, and read the settings and logins there.
-    env = CLEAN_ENVIRONMENT | {"HOME": str(cwd)}
+    env = CLEAN_ENVIRONMENT | {"HOME": str(cwd), **env}
     with open(os.memfd_create("input"), "r+") as given:
         given.write(input)
         given.seek(0)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,9 @@ class Assembler:
             raise from_problem(messages[-1]["error"])
         return messages[-1]["result"]
 
-    async def run(self, command: Sequence[str], workspace: Path, input: str, take_line: Report) -> None:
+    async def run(
+        self, command: Sequence[str], workspace: Path, input: str, take_line: Report, env: Mapping[str, str] = {}
+    ) -> None:
         """Raises HostError, with the last of its output, if it fails."""
         limits = ["nice", "setpriv", "--pdeathsig=KILL", "prlimit", f"--fsize={self._max_size}", "--core=0"]
         loop = asyncio.get_running_loop()
@@ -62,7 +64,7 @@ class Assembler:
         try:
             async with (
                 asyncio.timeout(_SECONDS) as deadline,
-                aclosing(programs.follow([*limits, *command], input, workspace)) as lines,
+                aclosing(programs.follow([*limits, *command], input, workspace, env)) as lines,
             ):
                 async for line in lines:
                     await take_line(line)

@@ -26,7 +26,11 @@ _RETRIES = "--retry-times=3"
 
 
 class Importer:
-    def __init__(self, images: Images, uploads: Uploads) -> None:
+    def __init__(
+        self, images: Images, uploads: Uploads, proxy: str | None, no_proxy: list[str], certificates: str
+    ) -> None:
+        self._proxy_env = {"HTTPS_PROXY": proxy, "HTTP_PROXY": proxy, "NO_PROXY": ",".join(no_proxy)} if proxy else {}
+        self._certificates = certificates
         self._images, self._uploads, self._parts = images, uploads, images.parts
 
     async def pull(self, project: str, request: PullImage, report: Report) -> ImageInfo:
@@ -102,8 +106,11 @@ class Importer:
             if "level=fatal" not in line:
                 await take_line(line)
 
+        (trusted := scratch / "trusted").mkdir(exist_ok=True)
+        (trusted / "owner.pem").write_text(self._certificates)
+        env = self._proxy_env | {"SSL_CERT_DIR": f"/etc/ssl/certs:{trusted}"}
         try:
-            await self._images.assembler.run(command, scratch, _auth_file(request.credentials), take)
+            await self._images.assembler.run(command, scratch, _auth_file(request.credentials), take, env)
         except HostError as error:
             why = re.sub(r'(?s).*level=fatal msg="(.*)"', r"\1", str(error)).replace('\\"', '"').replace("\\n", " ")
             why = re.sub(r'^(Error parsing image name "[^"]*"|initializing source \S+): ', "", why)

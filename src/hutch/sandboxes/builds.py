@@ -52,7 +52,8 @@ class Builds:
         access: Access,
     ) -> None:
         self.uploads = Uploads(workshop.parts, images.settings.max_size, capacity.disk_spare)
-        self.importer = Importer(images, self.uploads)
+        network = workshop.gateway.settings
+        self.importer = Importer(images, self.uploads, network["proxy"], network["no_proxy"], network["certificates"])
         self._workshop, self._images, self._snapshots, self._capture = workshop, images, snapshots, capture
         self._origins, self._boots, self._capacity, self._access = origins, boots, capacity, access
 
