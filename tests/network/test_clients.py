@@ -202,7 +202,7 @@ def test_behind_a_companys_proxy_with_its_own_authority_and_mirrors(world, compa
 
     with pytest.raises(BuildError, match="404"):
         Images().pull("a.example.com/absent")
-    assert world.site.requests[-1]["target"].startswith("/v2/")
+    assert "/v2/" in [request["target"] for request in world.site.requests]
 
     sandbox = Sandbox.create(network={"allow": ["pypi.org", "deb.debian.org"]})
     assert succeed(sandbox, "pip install -q --disable-pip-version-check greet; python3 -m greet") == "42\n"

@@ -38,8 +38,11 @@ class S3:
         own_tmp = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmp /tmp && exec "$@"', "sh"]
         with running([*world.prefix("host"), *own_tmp, *command], data / "log", cwd=data):
             world.await_port("host", "127.0.0.1", 8333)
-            eventually(lambda: cls(world).request("PUT", "/store/ready", content=b"x").is_success, 60)
-            yield cls(world)
+            server = cls(world)
+            # It stores nothing large for its first quarter of a minute.
+            eventually(lambda: server.request("PUT", "/store/first", content=bytes(1 << 20)).is_success, 60)
+            server.put("ready", b"x")
+            yield server
 
     def request(self, method, path, **options):
         with self._world.inside("host"):
