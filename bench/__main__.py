@@ -10,7 +10,7 @@ from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import footprint, snapshots, starts, transfers
+from . import egress, footprint, snapshots, starts, transfers
 from .baselines import PlainGvisor
 from .daemon import running_daemon
 
@@ -26,21 +26,27 @@ ROWS = {
     9: snapshots.snapshot,
     10: snapshots.restore,
     11: snapshots.fork,
+    12: egress.download,
 }
 
 parser = argparse.ArgumentParser("scripts/bench")
-parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="1 to 11; default: all")
+parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="1 to 12; default: all")
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
 parser.add_argument("--tcp", action="store_true", help="reach the daemon over TCP with a token, not its socket")
+parser.add_argument(
+    "--guarded", action="store_true", help="give the sandboxes of rows 1 to 4 an allow-list and a secret"
+)
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are 1 to 11")
+    parser.error("the rows are 1 to 12")
 
 cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
 runsc, build = find_runsc(cache, setup)
 print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, runsc {build}\n")
 with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, running_daemon(Path(scratch, "home"), options.tcp):
     plain = PlainGvisor(runsc, base_image(cache, setup).rootfs, Path(scratch))
+    if options.guarded:
+        starts.guard()
     for row in options.rows or ROWS:
         for result in ROWS[row](plain, options.scale):
             print(result, flush=True)

@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from hutch import AsyncSandbox, Pools, Sandbox
+from hutch import AsyncSandbox, Pools, Sandbox, Secrets
 
 from .baselines import PlainGvisor
 from .figures import Comparison, timed
@@ -15,6 +16,14 @@ from .figures import Comparison, timed
 DEFAULT_POOL = 4
 # The kernel goes on clearing up after a sandbox has exited. Neither side should pay for the other's.
 _SETTLE_SECONDS = 0.1
+
+
+_options: dict[str, Any] = {}
+
+
+def guard() -> None:
+    Secrets().set("KEY", "made-up-key-0123456789", hosts=["api.example.com"])
+    _options.update(network={"allow": ["api.example.com", "pypi.org", "*.pythonhosted.org"]}, secrets=["KEY"])
 
 
 def _run_true(sandbox: Sandbox) -> dict[str, float]:
@@ -28,7 +37,7 @@ def _run_true(sandbox: Sandbox) -> dict[str, float]:
 
 def _create_and_run() -> tuple[Sandbox, dict[str, float]]:
     started = time.perf_counter()
-    sandbox = Sandbox.create()
+    sandbox = Sandbox.create(**_options)
     created = (time.perf_counter() - started) * 1000
     return sandbox, {"create": created} | _run_true(sandbox)
 
@@ -64,7 +73,7 @@ def burst(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
     row = Comparison(f"3. {count} at once from a pool of {count}", f"{count} runsc run at once", 8)
 
     async def create_and_run() -> None:
-        sandbox = await AsyncSandbox.create()
+        sandbox = await AsyncSandbox.create(**_options)
         assert sandbox.last_seen.warm
         assert (await sandbox.run(["/bin/true"])).exit_code == 0
 
@@ -85,7 +94,7 @@ def burst(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
 
 def one_command(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
     row = Comparison("4. One command in a running sandbox", "runsc exec", 3)
-    with Sandbox.create() as sandbox, plain.running() as theirs:
+    with Sandbox.create(**_options) as sandbox, plain.running() as theirs:
         Pools().set("base", DEFAULT_POOL, wait=True)
         for _ in range(200 * scale):
             row.baseline.append(timed(lambda: theirs.exec("/bin/true")))
