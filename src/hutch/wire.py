@@ -17,7 +17,7 @@ class Wire(Protocol):
     """Every method raises OSError once it is broken."""
 
     async def receive(self) -> bytes:
-        """Nothing, once the other end has finished."""
+        """Nothing, once the other end has finished. Cancelling it loses no byte."""
 
     async def send(self, data: bytes) -> None: ...
 
@@ -28,16 +28,26 @@ class Wire(Protocol):
 class SocketWire:
     """Leaving its block closes it: with a reset, unless it has been finished. So no cut stream passes for whole."""
 
-    def __init__(self, peer: socket.socket) -> None:
+    def __init__(self, peer: socket.socket, buffer: int | None = None) -> None:
+        """Without a size for its `buffer`s, the kernel lets them grow to megabytes."""
         peer.setblocking(False)
+        for option in (socket.SO_RCVBUF, socket.SO_SNDBUF) if buffer else ():
+            peer.setsockopt(socket.SOL_SOCKET, option, buffer or 0)
         with contextlib.suppress(OSError):  # It is already broken.
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._loop = peer, asyncio.get_running_loop()
-        self._finished = False
+        self._piece, self._finished = min(buffer or PIECE, PIECE), False
 
     async def receive(self) -> bytes:
         await asyncio.sleep(0)  # A flood must not hold the loop.
-        return await self._loop.sock_recv(self._socket, PIECE)
+        while True:  # Not the loop's sock_recv, which loses what it has read if it is cancelled just then.
+            with contextlib.suppress(BlockingIOError):
+                return self._socket.recv(self._piece)
+            self._loop.add_reader(fd := self._socket.fileno(), (readable := asyncio.Event()).set)
+            try:
+                await readable.wait()
+            finally:
+                self._loop.remove_reader(fd)
 
     async def send(self, data: bytes) -> None:
         await self._loop.sock_sendall(self._socket, data)

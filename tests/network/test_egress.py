@@ -15,7 +15,9 @@ from hutch.guest.framing import AGENT_PORT
 from hutch.network.hub import HUB_ADDRESS
 
 ONLY_API = {"allow": ["api.example.com"]}
-PRIVATE_NAMES = [f"{name}.example.net" for name in ("lan", "lan6", "mapped", "host", "host6", "loopback", "loopback6")]
+PRIVATE_NAMES = [
+    f"{name}.example.net" for name in ("lan", "lan6", "neighbour6", "mapped", "host", "host6", "loopback", "loopback6")
+]
 
 
 def test_the_public_internet_is_reached_by_default(sandbox):
@@ -36,7 +38,7 @@ def test_the_host_its_lan_and_neighbours_are_not(world, daemon, network):
     assert world.arrivals == []
     assert outcomes(sandbox, "both.example.net") == [REACHED]
     assert world.arrivals == [OTHER_WEB]
-    said = refusals(sandbox, 12)
+    said = refusals(sandbox, 13)
     assert f"{LAN}:7: {LAN} is a private address, and no CIDR allows it" in said
     assert f"lookup of host.example.net: {HOST} is an address of the host, and no CIDR allows it" in said
 
@@ -90,6 +92,28 @@ def test_another_name_on_the_same_server_is_not_reached(world, daemon, network):
     assert any("it asked by TLS for b.example.org" in message for message in refusals(sandbox, 2))
 
 
+def test_what_is_sent_in_pieces_is_read_all_the_same_and_what_names_no_host_passes_off_the_webs_ports(world, daemon):
+    program = r"""
+import socket, ssl, time
+def answer(port, *pieces):
+    with socket.create_connection(("api.example.com", port), 5) as peer:
+        for piece in pieces:
+            peer.sendall(piece); time.sleep(0.03)
+        try: return peer.recv(12)
+        except OSError: return None
+rest = b" /hello HTTP/1.1\r\nHost: b.example.org\r\n\r\n"
+assert answer(7, b"G", b"ET" + rest) == b"HTTP/1.1 403"
+assert answer(80, b"SSH-", b"2.0-x" + rest) is None
+assert answer(7, b"\x16\x01\0\0" + bytes(274)) == b"\x16\x01" + bytes(10)
+nameless = ssl._create_unverified_context()
+nameless.wrap_socket(socket.create_connection(("api.example.com", 8443), 5))
+try: nameless.wrap_socket(socket.create_connection(("api.example.com", 443), 5))
+except OSError: print("as expected")
+"""
+    done = Sandbox.create(network=ONLY_API).run(["python3", "-c", program])
+    assert (done.stderr, done.stdout) == ("", "as expected\n")
+
+
 def test_udp_fails_at_once_and_any_resolver_is_hutchs(world, sandbox):
     program = f"""
 import socket
@@ -112,6 +136,12 @@ def test_new_rules_cut_what_they_forbid_and_nothing_else(daemon):
     assert outcomes(sandbox, "c.example.org") == [REACHED]
 
 
+def test_a_new_deny_cuts_a_connection_that_was_made_by_address(sandbox):
+    kept, cut = Conversation(sandbox, "a.example.com"), Conversation(sandbox, "b.example.com")
+    sandbox.set_network({"deny": ["b.example.com"]})
+    assert (kept.say("still"), cut.say("still")) == ("still", "ConnectionResetError")
+
+
 def test_bad_rules_are_refused_and_change_nothing(sandbox):
     for network, why in [
         ({"allow": ["https://pypi.org/simple"]}, "is a URL"),
@@ -120,6 +150,7 @@ def test_bad_rules_are_refused_and_change_nothing(sandbox):
         ({"allow": "pypi.org"}, "list"),
         ({"alow": []}, "did you mean 'allow'"),
         ({"allow": ["a.com"] * 1001}, "at most 1000"),
+        ({"allow": ["public"]}, "--network public"),
         ("open", '"public", "none"'),
     ]:
         with pytest.raises(InvalidError, match=why):

@@ -62,6 +62,12 @@ def test_a_rule_is_refused_or_means_the_same_when_written_out(text):
     assert parse_rule(str(rule)) == rule
 
 
+def test_what_is_held_back_says_nothing_of_the_secret():
+    for guess in (b"abab-", b"abax-", b"zzzzz"):
+        assert list(Mask([b"abab-key"]).feed(b"#" + guess)) == [b"#"]
+    assert list(Mask([b"abab-key"]).feed(b'{"a": "abab"}')) == [b'{"a": "abab"}']
+
+
 @given(st.lists(st.sampled_from([b"abab-key", b"abab", b"-ke", b"a", b"y", b"b-key"]), max_size=12), st.integers(1, 9))
 def test_masking_does_not_depend_on_how_a_reply_is_cut(parts, size):
     data, mask = b"".join(parts), Mask([b"abab-key"])

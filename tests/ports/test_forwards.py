@@ -72,6 +72,19 @@ def test_a_connection_lasts_through_a_snapshot_and_a_pause_and_the_port_through_
         assert echoed(link, b"three") == b"threebye"
 
 
+@pytest.mark.slow
+def test_a_half_closed_connection_ends_with_its_forward(daemon):
+    sandbox = Sandbox.create(idle_pause=1)
+    hold = "import socket; s = socket.create_server(('', 7)); print(flush=True); p, _ = s.accept(); p.recv(1); "
+    output = sandbox.start(["python3", "-S", "-c", hold + "print(flush=True); input()"]).output()
+    next(output)
+    with sandbox.forward(7) as link, connect(link) as peer:
+        peer.shutdown(socket.SHUT_WR)
+        next(output)
+    output.close()
+    eventually(lambda: sandbox.info().state == "paused")
+
+
 def test_what_cannot_work_says_why(daemon, sandbox):
     errors = []
     with sandbox.forward(9, on_error=errors.append) as link:

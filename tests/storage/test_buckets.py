@@ -73,6 +73,38 @@ def test_renames_leave_nothing_behind(daemon, s3):
         assert (s3.get(f"renamed/d/{number}"), s3.get(f"renamed/e/{number}")) == (None, b"%d\n" % number)
 
 
+def test_what_others_wrote_meanwhile_is_not_lost_to_an_append(daemon, s3):
+    sandbox = mounted("shared-log")
+    succeed(sandbox, "echo 1 >>/bucket/log; echo 1 >>/bucket/other")
+    snapshot = sandbox.snapshot()
+    succeed(sandbox, "echo 2 >>/bucket/log; echo 3 >>/bucket/log")
+    sandbox.restore(snapshot)
+    succeed(sandbox, "echo 4 >>/bucket/log; echo 1 >/bucket/new")
+    eventually(lambda: s3.get("shared-log/new"))
+    s3.put("shared-log/new", b"one\ntwo\n")
+    assert succeed(sandbox, "sleep 5; echo three >>/bucket/new; cat /bucket/new") == "one\ntwo\nthree\n"
+    sandbox.destroy()
+    assert (s3.get("shared-log/log"), s3.get("shared-log/new")) == (b"1\n2\n3\n4\n", b"one\ntwo\nthree\n")
+
+
+def test_a_slow_upload_is_waited_for_unless_by_force(daemon, s3):
+    patient, forced = (mounted(f"slow/{number}", network={"bandwidth": "100K"}) for number in range(2))
+    for each in (patient, forced):
+        succeed(each, "head -c 1000K /dev/zero >/bucket/a")
+    forced.destroy(force=True)
+    patient.destroy()
+    assert (len(s3.get("slow/0/a")), events(forced, "writes_lost")) == (1000 << 10, ["the bucket never got /bucket/a"])
+
+
+def test_a_writer_neither_hangs_a_mount_that_is_starting_nor_hangs_when_rclone_dies(daemon, s3, sandbox):
+    sandbox.start("mkdir /bucket; while :; do date +%N >/bucket/a; date +%s.%N >/tmp/alive; sleep .02; done")
+    sandbox.mount("/bucket", "s3://store/busy", **LOGIN)
+    stop_then_kill = "pid=$(pgrep -f '[r]clone mount'); kill -STOP $pid; sleep .2; kill -9 $pid; date +%s.%N"
+    killed_at = float(succeed(sandbox, stop_then_kill))
+    eventually(lambda: float(sandbox.files.read("/tmp/alive") or 0) > killed_at + 1)
+    eventually(lambda: sandbox.run("grep -q /bucket /proc/mounts && ls /bucket", timeout=10).stdout == "a\n")
+
+
 def test_a_listing_of_more_than_a_thousand(daemon, s3):
     for number in range(1100):
         s3.put(f"many/{number:04}", b"")
@@ -139,23 +171,31 @@ def test_wrong_keys_and_the_like_are_refused_and_change_nothing(daemon, s3, sand
 
 
 def test_an_outage_loses_nothing_and_hides_nothing(daemon, s3):
-    sandboxes = unmounted, paused, destroyed, expiring = [mounted(f"outage/{number}") for number in range(4)]
-    for each in sandboxes:
-        each.files.list("/bucket")
-    with s3.outage(), ThreadPoolExecutor(3) as threads:
-        for each in sandboxes:
-            succeed(each, "echo precious >/bucket/a")
+    sandboxes = [mounted(f"outage/{number}", lease=600) for number in range(6)]
+    unmounted, paused, destroyed, restored, expiring, holding = sandboxes
+    snapshot, holder = restored.snapshot(), holding.start("exec 3>/bucket/a; echo precious >&3; echo; cat")
+    next(holder.output())
+    holders = [each.start("exec 3>/bucket/a; echo; cat >&3") for each in sandboxes[:-1]]
+    for process in holders:
+        next(process.output())
+    with s3.outage(), ThreadPoolExecutor(4) as threads:
+        for process in holders:
+            process.write("precious\n")
+            process.close_stdin()
+            process.wait()
         expiring.extend(0.01)
-        refused = [threads.submit(unmounted.unmount, "/bucket"), threads.submit(destroyed.destroy)]
+        acts = [lambda: unmounted.unmount("/bucket"), destroyed.destroy, lambda: restored.restore(snapshot)]
+        refused = [threads.submit(act) for act in (*acts, holding.destroy)]
         assert paused.pause().unflushed == ["/bucket/a"]
         for attempt in refused:
             with pytest.raises(UnflushedError, match="/bucket/a"):
                 attempt.result()
         assert eventually(lambda: events(expiring, "writes_lost")) == ["the bucket never got /bucket/a"]
+    assert (destroyed.info().lease, holder.info().exit_code) == (None, None)
     assert "cannot reach 127.0.0.1:8333" in events(destroyed, "bucket_failed")[0]
-    with ThreadPoolExecutor(3) as threads:
-        list(threads.map(lambda act: act(), [lambda: unmounted.unmount("/bucket"), paused.destroy, destroyed.destroy]))
-    assert [s3.get(f"outage/{number}/a") for number in range(4)] == [*[b"precious\n"] * 3, None]
+    unmounted.unmount("/bucket")
+    list(ThreadPoolExecutor(6).map(Sandbox.destroy, sandboxes))
+    assert [s3.get(f"outage/{number}/a") for number in range(6)] == [*[b"precious\n"] * 4, None, b"precious\n"]
 
 
 def test_the_command_line(daemon, s3):
@@ -164,7 +204,7 @@ def test_the_command_line(daemon, s3):
     assert daemon.cli("run", "--mount", "s3://store/cli:/b", "sh", "-c", "echo 1 >/b/a", env=env).returncode == 0
     daemon.cli("create", "--name", "box")
     assert "AWS_ACCESS_KEY_ID" in daemon.cli("mount", "box", "s3://store/cli", "/b").stderr
-    assert daemon.cli("mount", "box", "s3://store/cli/", "/b/", "--read-only", env=env).returncode == 0
+    assert daemon.cli("mount", "box", "s3://store/cli/", "/b/:ro", env=env).returncode == 0
     assert daemon.cli("mount", "box").stdout.split()[4:] == ["/b", "s3://store/cli", ENDPOINT, "read"]
     assert daemon.cli("exec", "box", "cat", "/b/a").stdout == "1\n"
     daemon.cli("exec", "-d", "-w", "/b", "box", "sleep", "100")

@@ -110,7 +110,7 @@ def test_bad_requests(volume):
         Volumes().create("huge", "1T")
     with pytest.raises(NotFoundError, match="no volume 'other'"):
         Sandbox.create(volumes={"/data": "other"})
-    for paths in (["data"], ["/"], ["/proc/x"], ["/a/../run"], ["/a", "/a/b"], ["/a", "/a/"]):
+    for paths in (["data"], ["/"], ["/proc/x"], ["/etc"], ["/a/../run"], ["/a", "/a/b"], ["/a", "/a/"]):
         with pytest.raises(InvalidError):
             Sandbox.create(volumes=dict.fromkeys(paths, "kept:ro"))
 

@@ -22,8 +22,8 @@ from .daemon import eventually
 from .site import Site
 
 HOST, HOST_ON_LAN, HOST_V6 = "11.0.0.1", "10.9.0.1", "2a00:9::1"
-WEB, OTHER_WEB, WEB_V6 = "11.0.0.10", "11.0.0.11", "2a00:9::10"
-LAN, LAN_V6 = "10.9.0.10", "fd00:9::10"
+WEB, OTHER_WEB, WEB_V6 = "11.0.0.10", "11.0.0.11", "2a00:8::10"
+LAN, LAN_V6, NEIGHBOUR_V6 = "10.9.0.10", "fd00:9::10", "2a00:9::10"
 ECHO_PORT = 7
 # Any other name under example.com or example.org is at WEB.
 NAMES = {
@@ -31,6 +31,7 @@ NAMES = {
     "six.example.net": [WEB_V6],
     "lan.example.net": [LAN],
     "lan6.example.net": [LAN_V6],
+    "neighbour6.example.net": [NEIGHBOUR_V6],
     "mapped.example.net": [f"::ffff:{LAN}"],
     "both.example.net": [LAN, OTHER_WEB],
     "host.example.net": [HOST],
@@ -117,11 +118,12 @@ class World:
         self.run("host", "ip", "link", "add", "wan", "type", "veth", "peer", "name", "wan", "netns", outside)
         addresses = {
             "host": [HOST, HOST_ON_LAN, HOST_V6, "fd00:9::1"],
-            "outside": [WEB, OTHER_WEB, WEB_V6, LAN, LAN_V6],
+            "outside": [WEB, OTHER_WEB, WEB_V6, LAN, LAN_V6, NEIGHBOUR_V6],
         }
         for side, own in addresses.items():
             commands = [f"address add {a}/{'64 nodad' if ':' in a else 24} dev wan" for a in own]
             self.run(side, "ip", "-batch", "-", input="\n".join([*commands, "link set wan up", "link set lo up", ""]))
+        self.run("host", "ip", "route", "add", "2a00:8::/32", "dev", "wan")
 
     async def _serve(self):
         with self.inside("outside"):

@@ -11,17 +11,20 @@ def mount(parser: Parser, words: list[str]) -> None:
     parser.epilog = "With a sandbox alone, it lists its mounts."
     parser.add_sandbox()
     parser.add_argument("url", nargs="?", metavar="s3://BUCKET[/PREFIX]")
-    parser.add_argument("path", nargs="?", help="where, in the sandbox")
+    parser.add_argument("path", nargs="?", metavar="PATH[:ro]", help="where, in the sandbox")
     parser.add_argument("-r", "--read-only", action="store_true")
     add_bucket_options(parser)
     parser.add_json()
     options = parser.parse_intermixed_args(words)
     if options.url and not options.path:
         parser.error("give the path to mount it at")
-    bucket = bucket_of(options.url, options.read_only, options) if options.url else None
+    path, _, access = (options.path or "").partition(":")
+    if access not in ("", "ro", "rw"):
+        parser.error("write PATH or PATH:ro")
+    bucket = bucket_of(options.url, options.read_only or access == "ro", options) if options.url else None
     ensure_daemon()
     sandbox = Sandbox.get(options.sandbox)
-    mounts = (sandbox.mount(options.path, **bucket) if bucket else sandbox.last_seen).mounts
+    mounts = (sandbox.mount(path, **bucket) if bucket else sandbox.last_seen).mounts
     if options.json:
         print_json(mounts)
     elif not bucket:

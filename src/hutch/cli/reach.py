@@ -31,11 +31,13 @@ def network_of(options: Namespace) -> Rules | None:
     if options.allow:
         if options.network == "none":
             raise InvalidError("--allow needs a network; leave `none` out.")
-        rules["allow"] = [*rules.get("allow", []), *_split(options.allow)]
+        rules["allow"] = [*rules.get("allow", []), *split_lists(options.allow)]
     if options.deny:
-        rules["deny"] = _split(options.deny)
+        rules["deny"] = split_lists(options.deny)
     if options.bandwidth:
-        rules["bandwidth"] = None if options.bandwidth == "unlimited" else options.bandwidth.removesuffix("/s")
+        rules["bandwidth"] = (
+            None if options.bandwidth in ("unlimited", "none") else options.bandwidth.removesuffix("/s")
+        )
     return rules or None
 
 
@@ -50,7 +52,7 @@ def add_bucket_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--endpoint", metavar="URL", help="the bucket's server; default: $AWS_ENDPOINT_URL, or AWS")
     add("--region", help="the bucket's; default: $AWS_REGION, or us-east-1")
-    add("--anonymous", action="store_true", help="use no keys; default: $AWS_ACCESS_KEY_ID, $AWS_SECRET_ACCESS_KEY")
+    add("--anonymous", action="store_true", help="do without $AWS_ACCESS_KEY_ID and $AWS_SECRET_ACCESS_KEY")
 
 
 def volumes_of(options: Namespace) -> dict[str, str] | None:
@@ -84,7 +86,7 @@ def _variable(*names: str) -> str | None:
     return next(filter(None, map(os.environ.get, names)), None)
 
 
-def _split(lists: list[str]) -> list[str]:
+def split_lists(lists: list[str]) -> list[str]:
     return [rule for text in lists for rule in text.split(",") if rule.strip()]
 
 

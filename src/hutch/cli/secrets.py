@@ -8,6 +8,7 @@ from ..models.errors import InvalidError
 from ..sdk.blocking import Sandbox, Secrets
 from .arguments import Parser
 from .local_daemon import ensure_daemon
+from .reach import split_lists
 from .report import for_each_named, print_json, print_table, relative
 
 _LONGEST = 1 << 16
@@ -31,7 +32,12 @@ def set_(parser: Parser, words: list[str]) -> None:
         parser.error("give the value on standard input, or with --from-file or --from-env, and check the options")
     value = _value(options.name, options.from_file, options.from_env)
     ensure_daemon()
-    info = Secrets().set(options.name, value, hosts=options.host, headers=options.header)
+    info = Secrets().set(
+        options.name,
+        value,
+        hosts=options.host and split_lists(options.host),
+        headers=options.header and split_lists(options.header),
+    )
     print_json(info) if options.json else print(info.name)
 
 
@@ -60,7 +66,7 @@ def detach(parser: Parser, words: list[str]) -> None:
 
 
 def rm(parser: Parser, words: list[str]) -> int:
-    """Remove secrets, also from the sandboxes that have them"""
+    """Remove secrets, which stop working at once"""
     parser.add_argument("names", nargs="+", metavar="NAME")
     options = parser.parse_args(words)
     ensure_daemon()
@@ -78,7 +84,7 @@ def _sandbox_and_names(parser: Parser, words: list[str]) -> tuple[Sandbox, list[
 def _value(name: str, file: str | None, variable: str | None) -> str:
     if variable is not None:
         if not (value := os.environ.get(variable or name)):
-            raise InvalidError(f"The variable {variable or name} is not set here. (sudo drops it, unless given -E.)")
+            raise InvalidError("That variable is not set here. Give its name, not its value; sudo needs -E to keep it.")
         return value
     if not file and sys.stdin.isatty():
         return getpass.getpass(f"Value of {name}: ")

@@ -84,6 +84,7 @@ class Agent:
         defaults.workdir, defaults.user, defaults.image_env = image["workdir"], image["user"], image["env"]
         defaults.env |= env
         self.do_access(connection, **access)
+        self._mounts.forget_listings()
         if resumed is None:
             self._tunnels.close_all()
             for process in self.processes.all():
@@ -93,8 +94,8 @@ class Agent:
 
     def do_access(self, _: Connection, certificates: str, relied_on: bool, placeholders: dict[str, str]) -> None:
         """Variables point to the `certificates` only if they are `relied_on`, as that slows some programs."""
-        self._trust.add(certificates, self.processes.defaults.image_env)
-        self.processes.defaults.access_env = (self._trust.variables if relied_on else {}) | placeholders
+        self._trust.add(certificates, (defaults := self.processes.defaults).image_env)
+        defaults.trust_env, defaults.placeholders = self._trust.variables if relied_on else {}, placeholders
 
     def do_freeze(self, _: Connection, ports: list[int]) -> object:
         """Gets ready to be saved."""
@@ -221,11 +222,11 @@ class Agent:
     def do_mount(self, _: Connection, **mount: Any) -> None:
         self._mounts.mount(**mount)
 
-    def do_flush(self, _: Connection, seconds: float, id: str | None, last: bool) -> object:
+    def do_flush(self, _: Connection, seconds: float, id: str | None, last: bool, saving: bool) -> object:
         """Before the `last` one, commands are killed, which closes their files."""
         if last:
             self.processes.kill_commands()
-        return self._mounts.flush(seconds, id)
+        return self._mounts.flush(seconds, id, saving)
 
     def do_unmount(self, _: Connection, id: str, force: bool) -> bool:
         return self._mounts.unmount(id, force)

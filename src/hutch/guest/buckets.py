@@ -11,7 +11,7 @@ import threading
 import time
 
 from . import clock, fuse, libc, system
-from .family import Family, read_proc
+from .family import Family
 from .refusal import Refusal
 from .system import PRIVATE, RUN
 
@@ -25,14 +25,21 @@ socket.send_fds(socket.socket(fileno=int(os.environ["_FUSE_COMMFD"])), [b"."], [
 """
 _FLAGS = (
     *("--config=/dev/null", "--s3-provider=Other", "--s3-no-check-bucket", "--s3-list-version=2", "--quiet"),
-    *("--use-server-modtime", "--allow-other", "--umask=0", "--dir-cache-time=5s", "--buffer-size=4M"),
-    *("--s3-chunk-size=8M", "--s3-upload-concurrency=2", "--low-level-retries=2", "--timeout=60s"),
-    *("--vfs-cache-mode=writes", "--vfs-write-back=200ms", "--vfs-cache-max-age=10s", "--vfs-cache-poll-interval=10s"),
+    *("--use-server-modtime", "--allow-other", "--umask=0", "--dir-cache-time=3s", "--buffer-size=4M"),
+    *("--s3-chunk-size=8M", "--s3-upload-concurrency=2", "--low-level-retries=2", "--timeout=5m"),
+    # A file leaves the cache once it is uploaded, or rclone would go by that copy's size after others had changed it.
+    *("--vfs-cache-mode=writes", "--vfs-write-back=200ms", "--vfs-cache-max-age=1ms", "--vfs-cache-poll-interval=1s"),
+    # Or it would take an encrypted bucket's ETags for corruption, and delete the file. The host drops the header.
+    "--s3-server-side-encryption=aws:kms",
+    # Or it would read the table of mounts, which waits for its own if a program is already using that.
+    "--allow-non-empty",
 )
+# Without default_permissions, gVisor would not ask for a file's size again when it is opened.
+_OPTIONS = f"rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={fuse.MAX_READ}"
 _MS_RDONLY, _MS_NOSUID_NODEV, _DETACH = 1, 6, 2
 _CHECK_SECONDS, _START_SECONDS, _STALL_SECONDS, _RETRY_SECONDS = 35, 20, 8, 2
-# Less than this between two looks is only requests that fail.
-_PROGRESS = 64 << 10
+_FAILURE = re.compile(r"ERROR : (.*): vfs cache: failed to upload try #\d+, will retry in \S+ (.*)", re.DOTALL)
+_ENOUGH_FAILURES = 8
 
 
 class Mount:
@@ -46,7 +53,8 @@ class Mount:
             private,
         )
         self._cache = f"/proc/self/fd/{private}/bucket-{id}"
-        self._gone, self._said = threading.Event(), b""
+        self._gone, self.last_error = threading.Event(), ""
+        self._failed: set[str] = set()
 
     def check(self) -> None:
         """Lists it, since a mount would say no more of wrong keys than that there was an error."""
@@ -67,6 +75,8 @@ class Mount:
             raise Refusal("conflict" if status >= 500 else "invalid", f"The bucket cannot be listed. {said}")
 
     def start(self, family: Family) -> None:
+        if os.path.exists(self.path) and not os.path.isdir(self.path):
+            raise Refusal("invalid", "That is a file, not a directory.")
         os.makedirs(self.path, exist_ok=True)
         os.makedirs(stand_in := f"{_BIN}/{self._id}", exist_ok=True)  # rclone looks at its mount point first.
         system.write_file(f"{_BIN}/fusermount", _FUSERMOUNT)
@@ -76,7 +86,7 @@ class Mount:
         with contextlib.ExitStack() as undo, theirs:
             undo.callback(os.close, device)
             undo.enter_context(ours)
-            options = f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other,max_read={fuse.MAX_READ}"
+            options = f"fd={device},{_OPTIONS}"
             libc.call("mount", "bucket", self.path, "fuse", _MS_NOSUID_NODEV | _MS_RDONLY * self._read_only, options)
             undo.callback(self._detach)
             family.enter()
@@ -100,7 +110,7 @@ class Mount:
             if gone.is_set() or clock.now() > deadline:
                 self.discard()
                 self._detach()
-                raise Refusal("conflict", f"rclone did not start. {self._said.decode(errors='replace').strip()}")
+                raise Refusal("conflict", f"rclone did not start. {self.last_error}")
 
     def stop(self, force: bool) -> None:
         try:
@@ -124,33 +134,44 @@ class Mount:
                 os.kill(self.pid, signal.SIGKILL)
             self._gone.wait(_STALL_SECONDS)
 
-    def pending(self) -> set[str]:
-        """The files with writes that the bucket does not have yet, by rclone's own notes."""
-        found = set()
+    def cached(self) -> dict[str, bool]:
+        """The files in rclone's cache, and by its notes whether each has writes that the bucket has not."""
+        found = {}
         for directory, _, names in os.walk(f"{self._cache}/vfsMeta"):
             for path in (f"{directory}/{name}" for name in names):
                 try:
                     dirty = json.loads(system.read_file(path))["Dirty"]
                 except ValueError:  # It is being written, or has just gone.
                     dirty = os.path.exists(path)
-                if dirty:
-                    found.add(os.path.join(self.path, path.partition(f"/{self._id}/{self._prefix}")[2]))
+                found[os.path.join(self.path, path.partition(f"/{self._id}/{self._prefix}")[2])] = dirty
         return found
 
+    def pending(self) -> set[str]:
+        return {path for path, dirty in self.cached().items() if dirty}
+
     def flush(self, until: float) -> None:
-        """Waits until only files that are open or newer are pending, or nothing has been sent for a while."""
-        awaited, moved_at, retried_at = self.pending(), clock.now(), clock.now()
-        before = self._read(), len(awaited)
-        while (awaited := (awaited & self.pending()) - _open_files()) and clock.now() - moved_at < _STALL_SECONDS:
-            if clock.now() > until:
+        """Waits until only files that are open or newer are pending, or uploads have only failed for a while."""
+        awaited, left, moved_at, retried_at = self.pending(), -1, 0.0, 0.0
+        while (awaited := (awaited & self.pending()) - _open_files()) and (now := clock.now()) < until:
+            if len(awaited) != left:
+                left, moved_at, retried_at, self._failed = len(awaited), now, now, set()
+            elif len(self._failed & awaited) >= min(left, _ENOUGH_FAILURES) and now - moved_at > _STALL_SECONDS:
                 return
+            elif now - retried_at > _RETRY_SECONDS:
+                retried_at = now
+                threading.Thread(target=_hurry, args=[list(awaited)[:_NAMED]], daemon=True).start()
             time.sleep(0.05)
-            if (now := (self._read(), len(awaited)))[0] > before[0] + _PROGRESS or now[1] < before[1]:
-                moved_at = retried_at = clock.now()
-            elif clock.now() - retried_at > _RETRY_SECONDS:
-                retried_at = clock.now()
-                threading.Thread(target=_hurry, args=[awaited], daemon=True).start()
-            before = now
+
+    def await_empty_cache(self) -> None:
+        """What a saved guest has there may be out of date by the time that it runs again."""
+        until = clock.now() + _RETRY_SECONDS
+        while {path for path, dirty in self.cached().items() if not dirty} - _open_files() and clock.now() < until:
+            time.sleep(0.05)
+
+    def forget_listings(self) -> None:
+        if self.pid and not self._gone.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGHUP)
 
     def _spawn(self, stand_in: str, requests: int) -> "subprocess.Popen[bytes]":
         command = [f"{PRIVATE}/loader", f"{PRIVATE}/{RCLONE}", "mount", f":s3:{self._id}/{self._prefix}", stand_in]
@@ -165,17 +186,14 @@ class Mount:
             start_new_session=True,
         )
 
-    def _read(self) -> int:
-        with contextlib.suppress(OSError):
-            return int(read_proc(self.pid, "io").split()[1])  # rchar, which gVisor misspells.
-        return 0
-
     def _keep_running(self, rclone: "subprocess.Popen[bytes]", family: Family, gone: threading.Event) -> None:
         """A careless `kill -9 -1` takes rclone too. The next one sends what it had not."""
         assert rclone.stdout
         with rclone.stdout:
-            while said := os.read(rclone.stdout.fileno(), 4096):
-                self._said = (self._said + said)[-500:]
+            for line in map(os.fsdecode, rclone.stdout):
+                if failure := _FAILURE.search(line):
+                    self._failed.add(os.path.join(self.path, failure[1]))
+                self.last_error = (failure[2] if failure else line).strip()[:300] or self.last_error
         gone.set()
         time.sleep(0.2)
         if self.wanted:
@@ -205,15 +223,26 @@ class Mounts:
             mount.await_rclone()
             self._all[id] = mount
 
-    def flush(self, seconds: float, id: str | None = None) -> dict[str, object]:
+    def flush(self, seconds: float, id: str | None, saving: bool) -> dict[str, object]:
         """Says what is pending afterwards: `stuck` are the files that were closed, and `open` the rest."""
         mounts, until = [m for key, m in list(self._all.items()) if id in (None, key)], clock.now() + seconds
         closed = {path for mount in mounts for path in mount.pending()} - _open_files()
         for mount in mounts:
             mount.flush(until)
+            if saving:
+                mount.await_empty_cache()
         pending = {path for mount in mounts for path in mount.pending()}
         stuck = pending & closed - _open_files()
-        return {"stuck": sorted(stuck)[:_NAMED], "open": sorted(pending - stuck)[:_NAMED], "count": len(pending)}
+        named = {"stuck": sorted(stuck)[:_NAMED], "open": sorted(pending - stuck)[:_NAMED]}
+        return {
+            **named,
+            "count": len(pending),
+            "error": next((m.last_error for m in mounts if m.pending() & stuck), ""),
+        }
+
+    def forget_listings(self) -> None:
+        for mount in list(self._all.values()):
+            mount.forget_listings()
 
     def unmount(self, id: str, force: bool) -> bool:
         """False, and it stays, if writes are pending and it is not forced."""
@@ -240,7 +269,7 @@ def _open_files() -> set[str]:
     return found
 
 
-def _hurry(paths: set[str]) -> None:
+def _hurry(paths: list[str]) -> None:
     """After failures rclone waits up to five minutes to try again, unless the file is used."""
     for path in paths:
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:

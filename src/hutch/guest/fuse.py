@@ -1,11 +1,13 @@
-"""Passes a FUSE mount's requests to rclone and the replies back, but keeps it from renaming a directory.
+"""Passes a FUSE mount's requests to rclone and the replies back, and mends two of its faults on the way.
 
-It would leave behind the files that it is still uploading, and lose track of the rest. Told that the two names are on
-different file systems, programs such as mv copy instead.
+Renaming a directory, it leaves behind the files that it is still uploading, and loses track of the rest. So that is
+refused as if between two file systems, at which programs such as mv copy. And it has the kernel trust a new file's name
+for a minute, in which others' changes would not show.
 """
 
 import contextlib
 import errno
+import os
 import select
 import socket
 import stat
@@ -14,10 +16,12 @@ import struct
 MAX_READ = 1 << 20
 _LONGEST = MAX_READ + 4096
 _REQUEST, _REPLY = struct.Struct("=IIQQ16x"), struct.Struct("=IiQ")
-_LOOKUP, _MKDIR, _RMDIR, _RENAME = 1, 9, 11, 12
+_LOOKUP, _MKDIR, _RMDIR, _RENAME, _CREATE = 1, 9, 11, 12, 35
+_UNANSWERED = (2, 36, 42)  # Forgetting and interrupting.
 # How much stands between a request's header and its first name.
 _BEFORE_NAME = {_LOOKUP: 0, _MKDIR: 8, _RMDIR: 0, _RENAME: 8}
 _ENTRY_MODE = struct.Struct(f"={_REPLY.size + 100}xI")
+_VALID_SECONDS, _VALID_SECONDS_AT = struct.Struct("=Q"), _REPLY.size + 16
 # The number of a directory, and a name in it.
 Entry = tuple[int, bytes]
 
@@ -33,37 +37,56 @@ def server_ends() -> tuple[socket.socket, socket.socket]:
 class FuseRelay:
     def __init__(self, device: int, server: socket.socket) -> None:
         self._kernel, self._server = open(device, "r+b", buffering=0), server  # noqa: SIM115
-        self._asked: dict[int, Entry] = {}
+        self._buffer = memoryview(bytearray(_LONGEST))
+        # The requests that have no reply yet: each one's operation, and what it names.
+        self._asked: dict[int, tuple[int, Entry | None]] = {}
         self._directories: set[Entry] = set()
 
     def run(self) -> None:
         """Until either end goes, and then closes both."""
-        waiting, buffer, kernel = select.poll(), memoryview(bytearray(_LONGEST)), self._kernel
-        with kernel, self._server, contextlib.suppress(OSError):
-            waiting.register(kernel, select.POLLIN)
-            waiting.register(self._server, select.POLLIN)
-            while True:
-                for fd, _ in waiting.poll():
-                    asking = fd == kernel.fileno()
-                    if not (size := kernel.readinto(buffer) if asking else self._server.recv_into(buffer)):
-                        return
-                    (self._pass_request if asking else self._pass_reply)(buffer[:size])
+        with self._kernel, self._server:
+            with contextlib.suppress(OSError):
+                self._relay()
+            # gVisor would leave their callers waiting for ever.
+            os.set_blocking(self._kernel.fileno(), False)
+            with contextlib.suppress(OSError):
+                while self._kernel.readinto(self._buffer):
+                    self._refuse(_REQUEST.unpack_from(self._buffer)[2], errno.ENOTCONN)
+            for number in list(self._asked):
+                self._refuse(number, errno.ENOTCONN)
+
+    def _relay(self) -> None:
+        waiting, buffer, kernel = select.poll(), self._buffer, self._kernel
+        waiting.register(kernel, select.POLLIN)
+        waiting.register(self._server, select.POLLIN)
+        while True:
+            for fd, _ in waiting.poll():
+                asking = fd == kernel.fileno()
+                if not (size := kernel.readinto(buffer) if asking else self._server.recv_into(buffer)):
+                    return
+                (self._pass_request if asking else self._pass_reply)(buffer[:size])
 
     def _pass_request(self, request: memoryview) -> None:
-        _, operation, number, parent = _REQUEST.unpack_from(request)
+        (_, operation, number, parent), entry = _REQUEST.unpack_from(request), None
         if operation in _BEFORE_NAME:
             entry = parent, bytes(request[_REQUEST.size + _BEFORE_NAME[operation] :]).partition(b"\0")[0]
-            if operation != _RENAME:
-                self._asked[number] = entry
-            elif entry in self._directories:
-                return self._pass_reply(memoryview(_REPLY.pack(_REPLY.size, -errno.EXDEV, number)))
-        self._server.send(request)
-        return None
+        if operation not in _UNANSWERED:
+            self._asked[number] = operation, entry
+        if operation == _RENAME and entry in self._directories:
+            self._refuse(number, errno.EXDEV)
+        else:
+            self._server.send(request)
 
     def _pass_reply(self, reply: memoryview) -> None:
         _, error, number = _REPLY.unpack_from(reply)
-        if (entry := self._asked.pop(number, None)) and error in (0, -errno.ENOENT):
+        operation, entry = self._asked.pop(number, (0, None))
+        if entry and error in (0, -errno.ENOENT):
             is_directory = len(reply) >= _ENTRY_MODE.size and stat.S_ISDIR(_ENTRY_MODE.unpack_from(reply)[0])
             (self._directories.add if is_directory else self._directories.discard)(entry)
+        if operation in (_CREATE, _MKDIR) and not error:
+            _VALID_SECONDS.pack_into(reply, _VALID_SECONDS_AT, 1)
         with contextlib.suppress(OSError):  # Its caller has stopped waiting.
             self._kernel.write(reply)
+
+    def _refuse(self, number: int, error: int) -> None:
+        self._pass_reply(memoryview(_REPLY.pack(_REPLY.size, -error, number)))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
+from . import clock
 from .accounts import start_uncounted
 from .connection import Connection, Disconnected
 from .framing import BEAT_SECONDS, Kind, frame, json_frame
@@ -83,6 +84,7 @@ class _Tunnel:
     def __init__(self, port: int, expire: Callable[[], None]) -> None:
         self.port, self.expire = port, expire
         self.listeners: list[int] = []
+        self.passed, self.passed_at = 0, 0.0
         self.waiting: dict[int, socket.socket] = {}
 
 
@@ -122,6 +124,11 @@ class Tunnels:
         with self._arrived:
             tunnel = self._find(id)
             self._reactor.schedule(tunnel.expire, _ABANDONED_SECONDS)
+            for number in [number for number in tunnel.waiting if number <= tunnel.passed]:
+                if tunnel.passed_at < clock.now() - _CONNECT_SECONDS:  # Its client could not take it.
+                    tunnel.waiting.pop(number).close()
+            if min(tunnel.waiting, default=cursor + 1) > tunnel.passed:
+                tunnel.passed, tunnel.passed_at = cursor, clock.now()
             self._arrived.wait_for(
                 lambda: max(tunnel.waiting, default=0) > cursor or id not in self._open, BEAT_SECONDS
             )

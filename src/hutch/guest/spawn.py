@@ -36,13 +36,14 @@ class Command:
 class Defaults:
     """What a command gets unless it says otherwise: the image's settings, and the sandbox's variables.
 
-    `access_env` has those that follow from its secrets.
+    `trust_env` and `placeholders` follow from its secrets.
     """
 
     def __init__(self) -> None:
         self.workdir, self.user = WORKSPACE, "root"
         self.image_env: dict[str, str] = {}
-        self.access_env: dict[str, str] = {}
+        self.trust_env: dict[str, str] = {}
+        self.placeholders: dict[str, str] = {}
         self.env: dict[str, str] = {}
 
 
@@ -68,7 +69,7 @@ class CannotExecute(Exception):
 def spawn(command: Command, defaults: Defaults) -> Child:
     account = find_account(command.user or defaults.user)
     directory = os.path.normpath(os.path.join(defaults.workdir, command.cwd or ""))
-    given = defaults.image_env | defaults.access_env | defaults.env | command.env
+    given = defaults.image_env | defaults.trust_env | defaults.env | defaults.placeholders | command.env
     arguments = _arguments(command.words, account, keep_path="PATH" in given)
     terminal, switch = command.terminal, bool(account.uid or account.gid)
     child = Child()

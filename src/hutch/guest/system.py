@@ -61,7 +61,8 @@ def assume_identity(metadata: dict[str, object], resolver: str) -> None:
     socket.sethostname(hostname)
     digits = os.urandom(16).hex()
     write_file(_BOOT_ID, f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:]}\n")
-    write_file("/etc/resolv.conf", f"nameserver {resolver}\n")
+    if (line := f"nameserver {resolver}\n") not in read_file("/etc/resolv.conf"):
+        write_file("/etc/resolv.conf", line)
     write_file("/etc/hostname", hostname + "\n")
     hosts = [line for line in read_file("/etc/hosts").splitlines(True) if not line.startswith(f"{_OWN_ADDRESS} ")]
     if not any("localhost" in line for line in hosts):

@@ -33,14 +33,20 @@ class Trust:
         self._certificates = certificates
         system = next(filter(os.path.isfile, _BUNDLES), _BUNDLES[0])
         self.variables = dict.fromkeys(_VARIABLES, system) | {"NODE_EXTRA_CA_CERTS": _ADDED}
-        for directory in (os.path.dirname(system), _SOURCES[0]):
+        sources = [directory for directory in _SOURCES if not _on_a_mount(directory)]
+        for directory in (os.path.dirname(system), *{_SOURCES[0]}.intersection(sources)):
             with contextlib.suppress(OSError):
                 os.makedirs(directory, exist_ok=True)
-        for path in (_ADDED, *(f"{directory}/hutch.crt" for directory in _SOURCES)):
-            write_file(path, certificates)
+        for path in (_ADDED, *(f"{directory}/hutch.crt" for directory in sources)):
+            if read_file(path) != certificates:
+                write_file(path, certificates)
         # An image that names bundles of its own keeps them.
         own = {name: image_env[name] for name in self.variables if os.path.isfile(image_env.get(name, ""))}
         self.variables |= own
         for bundle in {system, *own.values()}:
             if certificates not in (trusted := read_file(bundle) or read_file(f"{PRIVATE}/{ROOTS}")):
                 write_file(bundle, f"{trusted.rstrip()}\n{certificates}")
+
+
+def _on_a_mount(path: str) -> bool:
+    return path != "/" and (os.path.ismount(path) or _on_a_mount(os.path.dirname(path)))

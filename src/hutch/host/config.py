@@ -24,7 +24,7 @@ from ..models.fields import (
     explain,
     matching,
 )
-from ..models.rules import host_name, parse_rule
+from ..models.rules import ALL_PORTS, host_name, parse_rule
 
 DEFAULT_PORT = 8122
 
@@ -37,7 +37,9 @@ def _address(text: str) -> str:
 
 def _exception(text: str) -> str:
     """Also takes `.example.com`, as NO_PROXY has it."""
-    return str(parse_rule("*" * text.startswith(".") + text))
+    if (rule := parse_rule("*" * text.startswith(".") + text)).ports != ALL_PORTS:
+        raise ValueError(f"{text!r:.80} must have no port")
+    return str(rule)
 
 
 def _by_name(url: str) -> str:

@@ -1,5 +1,6 @@
 """What the API accepts about a sandbox's reach: network rules, secrets, ports, volumes and buckets."""
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ MAX_ATTACHED = 16
 _MODES: dict[str, dict[str, Any]] = {
     mode: {"allow": allow, "deny": [], "bandwidth": None} for mode, allow in (("public", [ANY]), ("none", []))
 }
-_RESERVED_PATHS = ("/proc", "/sys", "/dev", "/run/hutch", "/.hutch")
+_RESERVED_PATHS = ("/proc", "/sys", "/dev", "/run/hutch", "/.hutch", "/etc/hosts", "/etc/ssl/certs")
 READ_ONLY = ":ro"
 
 
@@ -41,12 +42,25 @@ def _distinct(items: list[str]) -> list[str]:
     return list(dict.fromkeys(items))
 
 
+def _rule(text: str) -> str:
+    if (rule := str(parse_rule(text))) in _MODES:
+        raise ValueError(f"{rule!r} is a whole network, not a rule; give it as the network (--network {rule})")
+    return rule
+
+
+def _secret_header(text: str) -> str:
+    if not re.fullmatch(r"(?!(host|connection|upgrade|(content|transfer)-.*)$)[a-z0-9_-]{1,64}", name := text.lower()):
+        raise ValueError("must be the name of a header that can carry a key")
+    return name
+
+
 def _secret_host(text: str) -> str:
     """Without a port it is 443: another port may be another service, which could repeat the secret."""
-    rule = parse_rule(text)
-    if not rule.by_name or not re.fullmatch(r"[^*].*|\*\..+\..+", str(rule.name)):
-        raise ValueError(f"{text!r:.80} is not a name, such as api.example.com, *.example.com or example.com:8443")
-    return str(rule).removesuffix(":443")
+    with contextlib.suppress(InvalidError):
+        rule = parse_rule(text)
+        if rule.by_name and re.fullmatch(r"[^*].*|\*\..+\..+", str(rule.name)) and list(rule.ports[:2]) != [80]:
+            return str(rule).removesuffix(":443")
+    raise ValueError(f"{text!r:.80} is not an HTTPS host, such as api.example.com, *.example.com or example.com:8443")
 
 
 def secret_ports(host: str) -> str:
@@ -96,11 +110,11 @@ def _bucket_url(text: str) -> str:
 
 
 Rules = Annotated[
-    list[Annotated[str, Field(max_length=300), AfterValidator(lambda text: str(parse_rule(text)))]],
+    list[Annotated[str, Field(max_length=300), AfterValidator(_rule)]],
     Field(max_length=MAX_RULES),
     AfterValidator(_distinct),
 ]
-Port = Annotated[int, Field(ge=1, le=65535)]
+Port = Annotated[int, between(1, 65535, str)]
 SecretName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "must be a variable's name, such as API_KEY")]
 SecretNames = Annotated[list[SecretName], Field(max_length=64), AfterValidator(_distinct)]
 MountPoint = Annotated[GuestPath, AfterValidator(_mount_point)]
@@ -146,9 +160,7 @@ class SetSecret(Request):
     )
     headers: (
         Annotated[
-            list[
-                Annotated[str, matching(r"[A-Za-z0-9_-]{1,64}", "must be a header's name"), AfterValidator(str.lower)]
-            ],
+            list[Annotated[str, AfterValidator(_secret_header)]],
             Field(max_length=16),
         ]
         | None

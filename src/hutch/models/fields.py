@@ -113,7 +113,8 @@ def explain(errors: Iterable[Mapping[str, Any]]) -> str:
     telling = [e for e in errors if not (e["type"].endswith("_type") and any("[" in str(p) for p in e["loc"]))]
     sentences = []
     for error in (telling or errors)[:5]:
-        field = ".".join(str(part)[:50] for part in error["loc"] if part != "body" and "[" not in str(part))
+        place = error["loc"][1:] if error["loc"][:1] in (("body",), ("path",)) else error["loc"]
+        field = ".".join(str(part)[:50] for part in place if "[" not in str(part)).replace("./", " /")
         message = error["msg"].removeprefix("Value error, ")
         sentences.append(f"{field}: {message}" if field else message)
     return "; ".join(dict.fromkeys(sentences))

@@ -85,8 +85,9 @@ class HttpRelay(ABC):
 
     idle_seconds: float | None = None
 
-    def __init__(self, client: Wire) -> None:
-        self._client = _Peer(client, h11.SERVER)
+    def __init__(self, client: Wire, connected: Wire | None = None) -> None:
+        """`connected` is a wire to the server that `connect` will use."""
+        self._client, self._connected = _Peer(client, h11.SERVER), connected
         self._server: _Peer | None = None
         self._method = b""
         self._undo = contextlib.AsyncExitStack()
@@ -156,8 +157,8 @@ class HttpRelay(ABC):
     async def _next_request(self) -> object:
         """None if the server ends the connection first, as the client would have seen it do."""
         waits: list[asyncio.Task[object]] = [asyncio.create_task(self._client.next_event())]
-        if self._server:
-            waits.append(asyncio.create_task(self._server.wire.receive()))
+        if server := self._server.wire if self._server else self._connected:
+            waits.append(asyncio.create_task(server.receive()))
         try:
             await asyncio.wait(waits, timeout=self.idle_seconds, return_when=asyncio.FIRST_COMPLETED)
             return waits[0].result() if waits[0].done() and not any(wait.done() for wait in waits[1:]) else None

@@ -35,7 +35,7 @@ class Secrets:
 
     def find(self, project: str, name: str) -> stored.SecretRecord:
         if not (record := self._all.get(key_of(project, name))):
-            raise NotFoundError(f"There is no secret {name!r:.80}. Add it with `hutch secret set`.")
+            raise NotFoundError(f"There is no secret {name!r:.80}. `hutch secret ls` lists them.")
         return record
 
     def check_usable(self, project: str, names: Iterable[str]) -> None:

@@ -41,7 +41,7 @@ class Attachments:
         for text in info.volumes.values():
             volume = self.describe(self._volumes.find(info.project, text.removesuffix(READ_ONLY)))
             if volume.writer or (volume.readers and not text.endswith(READ_ONLY)):
-                holder = f"{'written' if volume.writer else 'read'} by sandbox {volume.writer or volume.readers[0]}"
+                holder = f"{'written' if volume.writer else 'read'} by sandbox {self._holder(volume)}"
                 rule = "It takes one writer or many readers; destroy that sandbox first."
                 raise ConflictError(f"Volume {volume.name} is being {holder}. {rule}")
 
@@ -61,10 +61,15 @@ class Attachments:
     async def remove(self, project: str, name: str) -> None:
         await self._background.finish(self._remove(project, name))
 
+    def _holder(self, volume: VolumeInfo) -> str:
+        sandbox = self._directory.get(volume.writer or volume.readers[0])
+        assert sandbox
+        return sandbox.label
+
     async def _remove(self, project: str, name: str) -> None:
         volume = self.describe(record := self._volumes.find(project, name))
-        if holder := volume.writer or next(iter(volume.readers), None):
-            raise ConflictError(f"Sandbox {holder} has volume {name}. Destroy it first.")
+        if volume.writer or volume.readers:
+            raise ConflictError(f"Sandbox {self._holder(volume)} has volume {name}. Destroy it first.")
         for snapshot in self._snapshots.requested(project):
             if snapshot.contents.guest and any(v.id == record.id for v in snapshot.contents.recipe.volumes.values()):
                 raise ConflictError(f"Snapshot {snapshot.label} cannot start without volume {name}. Remove it first.")

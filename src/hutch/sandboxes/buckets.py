@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import NoneType
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
@@ -15,8 +15,7 @@ from .access import mount_id, prefix_of
 from .channel import CALL_SECONDS
 from .machine import Machine
 
-FLUSH_SECONDS = 270
-_MOUNT_SECONDS = 60
+_FLUSH_SECONDS, _MOUNT_SECONDS, _GLANCE_SECONDS = 270, 60, 2
 _Paths = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=100)]
 
 
@@ -26,6 +25,11 @@ class Pending(BaseModel):
     stuck: _Paths = []
     open: _Paths = []
     count: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
+    error: Annotated[str, Field(max_length=300)] = ""
+
+    @classmethod
+    def of(cls, paths: list[str]) -> Self:
+        return cls.model_construct(stuck=paths, count=len(paths))
 
     @property
     def paths(self) -> list[str]:
@@ -50,18 +54,27 @@ async def mount(machine: Machine, path: str, bucket: Mapping[str, Any]) -> None:
         raise type(error)(f"Cannot mount {bucket['url']} at {path}. {error}") from None
 
 
-async def flush(machine: Machine, info: SandboxInfo, path: str | None = None, last: bool = False) -> Pending:
-    """Of one mount or of all. The `last` one kills the sandbox's commands first."""
+async def flush(
+    machine: Machine,
+    info: SandboxInfo,
+    path: str | None = None,
+    *,
+    last: bool = False,
+    saving: bool = False,
+    wait: bool = True,
+) -> Pending:
+    """Of one mount or of all. The `last` one kills the sandbox's commands first. Without `wait` it only looks."""
     if not has_writable(info):
         return Pending()
-    arguments = {"seconds": FLUSH_SECONDS, "id": path and mount_id(path, info.mounts[path]), "last": last}
+    seconds, margin = (_FLUSH_SECONDS, CALL_SECONDS) if wait else (0, _GLANCE_SECONDS)
+    arguments = {"seconds": seconds, "id": path and mount_id(path, info.mounts[path]), "last": last, "saving": saving}
     try:
-        await machine.channel.call("ping", {}, NoneType, urgent=True)  # So that a dead agent costs no long wait.
-        return await machine.channel.call("flush", arguments, Pending, seconds=FLUSH_SECONDS + CALL_SECONDS)
+        await machine.channel.call("ping", {}, NoneType, seconds=margin, urgent=True)  # A dead agent costs no more.
+        return await machine.channel.call("flush", arguments, Pending, seconds=seconds + margin, urgent=True)
     except HutchError as error:
         log.warning("an agent did not flush its buckets", sandbox=info.id, error=str(error))
         writable = [each for each, bucket in info.mounts.items() if not bucket["read_only"] and path in (None, each)]
-        return Pending(stuck=[f"{each} (its agent did not say which files)" for each in writable], count=len(writable))
+        return Pending.of([f"{each} (its agent did not say which files)" for each in writable])
 
 
 async def unmount(machine: Machine, path: str, bucket: Mapping[str, Any], force: bool) -> bool:

@@ -207,7 +207,7 @@ class Lifecycle:
         message = f"expires in {format_duration(ttl)}" if ttl else "no longer expires"
         await self._change(sandbox, {"ttl": ttl, "expires_at": from_now(ttl)}, ("extended", message))
 
-    async def set_lease(self, sandbox: Sandbox, seconds: float) -> None:
+    async def set_lease(self, sandbox: Sandbox, seconds: float | None) -> None:
         """Only the length of a lease is stored: after a restart, its holder gets a whole one to come back in."""
         if sandbox.info.lease != seconds or not self._directory.holds(sandbox):
             await self._change(sandbox, {"lease": seconds}, None)
@@ -306,7 +306,7 @@ class Lifecycle:
 
     async def _change(self, sandbox: Sandbox, changes: Changes, event: tuple[str, str] | None) -> None:
         async with sandbox.changing:
-            if not self._directory.holds(sandbox):
+            if not self._directory.holds(sandbox) or (sandbox.ending and sandbox.ending[0] == "destroyed"):
                 raise sandbox.not_running()
             await self._ledger.record(sandbox, changes, event)
             self._ledger.on_change(sandbox)

@@ -34,7 +34,9 @@ from .workshop import Workshop
 NO_ACCESS: Arguments = {"certificates": "", "relied_on": False, "placeholders": {}}
 _BOOT_SECONDS = 60
 _ASK_THE_DOCTOR = "Run `hutch doctor`."
-_KEEP_OPEN_FILES = "What its processes had open on its volumes when it was saved must still be there."
+_KEEP_OPEN_FILES = (
+    "What its processes had open on its volumes when it was saved must still be there. Nothing has been changed."
+)
 # Present until a caller could have run something. It is the host's word, since the guest's cannot be trusted.
 _UNUSED = "unused"
 _ORPHANED = "orphaned"

@@ -31,37 +31,58 @@ class Mounts:
         await self._background.finish(self._unmount(sandbox, request.path, request.force))
 
     async def destroy(self, sandbox: Sandbox, force: bool) -> None:
-        """Unless it is forced, one whose writes cannot be flushed stays."""
-        if not force:
-            self._refuse_to_lose(sandbox, await self._flush_for_good(sandbox, whatever_happens=False), "destroy")
-        elif sandbox.info.unflushed:
-            self._note_loss(sandbox, Pending(stuck=sandbox.info.unflushed))
+        """Unless it is forced, one whose writes cannot be flushed stays, and no lease ends it any more."""
+        if buckets.has_writable(sandbox.info):
+            await self._background.finish(self._note_pending(sandbox) if force else self._flush_or_refuse(sandbox))
         await self._lifecycle.destroy(sandbox, "on request, by force" if force else "on request")
 
     async def expire(self, sandbox: Sandbox, reason: str, due: Callable[[], bool]) -> None:
         """Destroys it if that is still `due`. There is nobody to refuse, so an event says what was lost."""
-        if due() and buckets.has_writable(sandbox.info):
-            if (pending := await self._flush_for_good(sandbox, whatever_happens=True)).count:
-                self._note_loss(sandbox, pending)
-            return await self._lifecycle.destroy(sandbox, reason)
-        return await self._lifecycle.end(sandbox, "destroyed", reason, due)
+        if not due() or not buckets.has_writable(sandbox.info):
+            return await self._lifecycle.end(sandbox, "destroyed", reason, due)
+        pending = await self._flush(sandbox)
+        if not due():
+            return None
+        sandbox.ending = "destroyed", reason
+        if sandbox.machine and (pending.open or not pending.stuck):
+            pending = await buckets.flush(sandbox.machine, sandbox.info, last=True)
+        self._note_loss(sandbox, pending)
+        return await self._lifecycle.destroy(sandbox, reason)
 
-    async def _flush_for_good(self, sandbox: Sandbox, whatever_happens: bool) -> Pending:
-        if not buckets.has_writable(info := sandbox.info):
-            return Pending()
+    async def _note_pending(self, sandbox: Sandbox) -> None:
+        if sandbox.machine:
+            self._note_loss(sandbox, await buckets.flush(sandbox.machine, sandbox.info, wait=False))
+        self._note_loss(sandbox, Pending.of(sandbox.info.unflushed))
+
+    async def _flush_or_refuse(self, sandbox: Sandbox) -> None:
+        info, paused_by = sandbox.info, sandbox.info.paused_by
+        pending = await self._flush(sandbox)
+        # Commands are killed, to close their files, only once the buckets are known to answer.
+        if (machine := sandbox.machine) and not pending.stuck:
+            try:
+                for path, bucket in info.mounts.items() if pending.open else ():
+                    await buckets.mount(machine, path, bucket)
+                pending = await buckets.flush(machine, info, last=True)
+            except HutchError as error:
+                pending = Pending.of(pending.open).model_copy(update={"error": str(error)})
+        if not pending.count or info.state not in ("running", "paused"):
+            return
+        with contextlib.suppress(HutchError):
+            await self._lifecycle.set_lease(sandbox, None)
+            if paused_by:
+                await self._pauses.pause(sandbox, paused_by)
+        self._refuse_to_lose(sandbox, pending, "destroy")
+
+    async def _flush(self, sandbox: Sandbox) -> Pending:
+        """One that was paused with writes pending is resumed for it."""
         async with sandbox.changing:  # A pause may be under way.
-            unflushed = info.unflushed
+            unflushed = sandbox.info.unflushed
         if unflushed:
             try:
                 await self._pauses.resume(sandbox)
             except HutchError:
-                return Pending(stuck=unflushed, count=len(unflushed))
-        if not (machine := sandbox.machine) or not machine.alive:
-            return Pending()
-        # Commands are killed only once the bucket is known to be taking writes.
-        if not whatever_happens and (pending := await buckets.flush(machine, info)).stuck:
-            return pending
-        return await buckets.flush(machine, info, last=True)
+                return Pending.of(unflushed)
+        return await buckets.flush(sandbox.machine, sandbox.info) if sandbox.machine else Pending()
 
     async def _mount(self, sandbox: Sandbox, request: MountBucket) -> None:
         info, record, path = sandbox.info, sandbox.record, request.path
@@ -69,7 +90,8 @@ class Mounts:
         async with self._running(sandbox) as machine:
             if there := info.mounts.get(path):
                 if mount_id(path, there) != mount_id(path, bucket):
-                    raise ConflictError(f"{there['url']} is mounted at {path} already. Unmount it first.")
+                    how = f"{'read-only' if there['read_only'] else 'writable'}, from {there['endpoint'] or 'AWS'}"
+                    raise ConflictError(f"{path} already has {there['url']}, {how}. Unmount it first.")
             elif len(info.mounts) >= MAX_ATTACHED:
                 raise ConflictError(f"Sandbox {sandbox.label} already has {MAX_ATTACHED} mounts.")
             else:
@@ -95,8 +117,7 @@ class Mounts:
                 self._refuse_to_lose(sandbox, pending, "unmount")
             if not await buckets.unmount(machine, path, bucket, force):
                 raise UnflushedError(f"{path} is still being written to, so it stays mounted. Try again.")
-            if pending.count:
-                self._note_loss(sandbox, pending)
+            self._note_loss(sandbox, pending)
             changes = {
                 name: {other: value for other, value in by_path.items() if other != path}
                 for name, by_path in (("mounts", info.mounts), ("mount_keys", sandbox.record.mount_keys))
@@ -124,7 +145,10 @@ class Mounts:
             raise UnflushedError(
                 f"Sandbox {sandbox.label} has writes that its bucket does not have yet: {pending}. "
                 f"{advice}, or {action} by force and lose them."
+                + f" The last error was: {pending.error}"
+                * bool(pending.error)
             )
 
     def _note_loss(self, sandbox: Sandbox, pending: Pending) -> None:
-        self._ledger.note(sandbox, "writes_lost", f"the bucket never got {pending}")
+        if pending.count:
+            self._ledger.note(sandbox, "writes_lost", f"the bucket never got {pending}")

@@ -117,7 +117,7 @@ class Pauses:
                 try:
                     changes |= {"paused_in": snapshot.info.id, "unflushed": snapshot.contents.unflushed}
                     if snapshot.contents.unflushed:
-                        kept = Pending(stuck=snapshot.contents.unflushed[:5], count=len(snapshot.contents.unflushed))
+                        kept = Pending.of(snapshot.contents.unflushed)
                         event = "paused", f"{event[1]}; its bucket gets these when it is resumed: {kept}"
                     await self._ledger.record(sandbox, changes, event, partial(stored.insert, record=snapshot.record))
                 except HutchError:

@@ -3,7 +3,7 @@
 import contextlib
 from functools import partial
 
-from ..models.errors import ConflictError, DamagedError, HostError, HostFullError, RewoundError
+from ..models.errors import ConflictError, DamagedError, HostError, HostFullError, RewoundError, UnflushedError
 from ..models.requests import Restore
 from ..store import snapshots as stored
 from . import buckets
@@ -82,7 +82,7 @@ class Rewinds:
             await old.destroy()
 
     async def _let_go(self, sandbox: Sandbox, drafts: contextlib.AsyncExitStack) -> None:
-        pending = Pending(stuck=sandbox.info.unflushed, count=len(sandbox.info.unflushed))
+        pending = Pending.of(sandbox.info.unflushed)
         if (machine := sandbox.machine) and machine.alive:
             pending = await buckets.flush(machine, sandbox.info)
             if sandbox.info.volumes:  # It must not write to them beside its successor.
@@ -95,6 +95,9 @@ class Rewinds:
             return None
         try:
             left = await drafts.enter_async_context(self._capture.memory(sandbox, "restore", leaving=True))
+            if unflushed := left.contents.unflushed:
+                advice = "Try again when it has them, or discard the sandbox's state and lose them."
+                raise UnflushedError(f"Its bucket does not have these yet: {Pending.of(unflushed)}. {advice}")
             await self._capture.seal(left)
         except DamagedError:  # What it was paused in is lost already, and a restore is the way out.
             return None

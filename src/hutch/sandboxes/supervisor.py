@@ -76,7 +76,11 @@ class Supervisor:
 
     def _schedule_lease(self, sandbox: Sandbox) -> None:
         reason = "its client stopped renewing its lease"
-        self._schedule(sandbox, "lease", sandbox.info.lease, lambda due: self._mounts.expire(sandbox, reason, due))
+
+        def expire(due: Due) -> Awaitable[None]:
+            return self._mounts.expire(sandbox, reason, lambda: due() and sandbox.info.lease is not None)
+
+        self._schedule(sandbox, "lease", sandbox.info.lease, expire)
 
     def _schedule(
         self, sandbox: Sandbox, name: str, seconds: float | None, act: Callable[[Due], Awaitable[None]]

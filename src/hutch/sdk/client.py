@@ -214,7 +214,7 @@ def _encode(fields: dict[str, object]) -> bytes:
             return value.total_seconds()
         if isinstance(value, bytes | os.PathLike):
             return os.fsdecode(value)
-        raise InvalidError(f"{value!r:.80} cannot be an argument: it is a {type(value).__name__}.")
+        raise InvalidError(f"A {type(value).__name__} cannot be an argument: {value!r:.80}")
 
     return json.dumps(fields, default=plain).encode()
 

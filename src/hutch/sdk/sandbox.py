@@ -166,7 +166,7 @@ class AsyncSandbox(Connected):
         """Brings its `port` to this machine: by default to any free port."""
         from .ports.carrier import Forwarder  # Not at the top: it would slow every command.
 
-        return await self._link(Forwarder(self._client.endpoint, self._path, port, (host, local_port), on_error))
+        return await self._link(Forwarder(self._client.endpoint, self._path, port, (host, local_port or 0), on_error))
 
     async def tunnel(
         self, port: int, local_port: int | None = None, *, host: str = "localhost", on_error: OnError | None = None
@@ -280,6 +280,9 @@ class AsyncSandbox(Connected):
     async def _create(cls, options: dict[str, Any]) -> Self:
         client = cls._connect({"url": options.pop("url", None), "token": options.pop("token", None)})
         request = options | {"snapshot": options.get("snapshot") and reference_to(options["snapshot"])}
+        for kind in ("volumes", "mounts"):
+            if isinstance(by_path := request.get(kind), Mapping):
+                request[kind] = {str(path): each for path, each in by_path.items()}
         return cls._made(client, await create(client, "/sandboxes", request), options)
 
     @classmethod

@@ -4,6 +4,7 @@ A connection is a WebSocket. Binary messages are its bytes, and the text `end` e
 problem in JSON. A close before both directions have ended is a reset.
 """
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -19,7 +20,7 @@ from ...models.fields import ClientId
 from ...models.records import END_OF_DIRECTION, Preview, to_json
 from ...sandboxes import ports
 from ...sandboxes.sandbox import Sandbox
-from ...wire import Wire, join
+from ...wire import Wire, copy, end, together
 from ..context import Offset, find, node, reach, service
 from ..replies import Json, done
 
@@ -75,7 +76,7 @@ async def _carry(
         try:
             async with connect(await reach(socket, sandbox)) as guest:
                 opened = True
-                await join(_WebSocketWire(socket), guest)
+                await _WebSocketWire(socket).join(guest)
         except HutchError as error:
             if not opened:
                 await socket.send_text(to_json(error.to_problem()).decode())
@@ -85,6 +86,25 @@ async def _carry(
 class _WebSocketWire:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+
+    async def join(self, guest: Wire) -> None:
+        """Ends too if the client goes after it has ended its direction, while the guest says nothing."""
+        outward = asyncio.create_task(copy(guest, self))
+
+        async def inward() -> None:
+            await copy(self, guest)
+            leaving = asyncio.create_task(self._socket.receive())
+            try:
+                await asyncio.wait([leaving, outward], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await end(leaving)
+            if not outward.done():
+                raise ConnectionResetError
+
+        try:
+            await together(inward(), asyncio.wait_for(outward, None))
+        finally:
+            await end(outward)
 
     async def receive(self) -> bytes:
         while (message := await self._socket.receive()).get("bytes") == b"":

@@ -34,6 +34,7 @@ class Flow:
         self.proxied = outside.is_proxied(self.name, self.address)
         # Proxies commonly refuse to tunnel to this port, and want its requests one by one.
         self.by_request = self.proxied and port == 80
+        self._likely_name = guest.names.last_given_for(destination)
         self._addresses: list[Address] = []
         self._greeting: Greeting | None = None
         self._unread = False
@@ -48,8 +49,11 @@ class Flow:
             raise Refused("it is not an address that this sandbox has looked up")
         for address in [*self._addresses] if self._addresses else [self.address]:
             policy.check(self.name, address, self.port)
+        if self._unread and self.address:
+            policy.check(self._likely_name, self.address, self.port)
         if (greeting := self._greeting) and greeting.kind == "tls":
-            self.check_claim(greeting.name, "TLS")
+            # Drivers of databases often name no host.
+            self.check_claim(greeting.name or (None if self.port in _WEB_PORTS else self.name), "TLS")
         elif greeting and greeting.data and self._unread:
             may_hide_a_name = greeting.kind == "http" or (greeting.kind == "other" and self.port in _WEB_PORTS)
             if may_hide_a_name and self._needs_reading():

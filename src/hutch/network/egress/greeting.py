@@ -9,13 +9,14 @@ from ...models.rules import host_name
 from ...wire import Wire
 from ..http_relay import MAX_HEAD
 
-_TLS_RECORD = 0x16
+_HELLO = re.compile(rb"\x16(\Z|\x03(.{0,3}\Z|...\x01))", re.DOTALL)
 _METHOD = rb"[\r\n]*[A-Z][A-Z_-]{2,19}"
 _REQUEST_LINE = re.compile(_METHOD + rb" \S+ HTTP/1\.\d\r?\n")
-# Other protocols have such words too, and must not be kept waiting for more.
-_UNFINISHED_LINE = re.compile(_METHOD + rb" (?:/|https?://)[^\n]*")
-_METHODS = (b"GET ", b"HEAD ", b"POST ", b"PUT ", b"DELETE ", b"OPTIONS ", b"PATCH ")
+_START_OF_A_REQUEST = re.compile(_METHOD + rb" (?:/|https?://)")
+_SSH_LINE = re.compile(rb"SSH-(2\.0|1\.99)-(?![^\n]*HTTP/)[^\n]*\n")
+_FIRST_WORDS = (b"SSH-", b"GET ", b"HEAD ", b"POST ", b"PUT ", b"DELETE ", b"OPTIONS ", b"PATCH ")
 
+_INVALID = "invalid"
 _asked: list[str | None] = []
 
 
@@ -40,17 +41,19 @@ class Greeting:
 
 async def read_greeting(wire: Wire) -> Greeting:
     data = await wire.receive()
-    if data and data[0] == _TLS_RECORD:
+    if _HELLO.match(data):
         return await _read_hello(wire, data)
-    while len(data) < MAX_HEAD and (_UNFINISHED_LINE.fullmatch(data) or _may_be_a_method(data)):
+    while data and len(data) < MAX_HEAD and _is_unfinished(data.lstrip(b"\r\n")):
         if not (more := await wire.receive()):
             break
         data += more
-    return Greeting("http" if _REQUEST_LINE.match(data) else "ssh" if data.startswith(b"SSH-") else "other", data)
+    return Greeting("http" if _REQUEST_LINE.match(data) else "ssh" if _SSH_LINE.match(data) else "other", data)
 
 
-def _may_be_a_method(data: bytes) -> bool:
-    return len(data) > 2 and any(method.startswith(data) for method in _METHODS)
+def _is_unfinished(line: bytes) -> bool:
+    """Other protocols must not be kept waiting for more."""
+    known = any(line and word[: len(line)] == line[: len(word)] for word in _FIRST_WORDS)
+    return b"\n" not in line and (known or bool(_START_OF_A_REQUEST.match(line)))
 
 
 async def _read_hello(wire: Wire, first: bytes) -> Greeting:
@@ -68,5 +71,6 @@ async def _read_hello(wire: Wire, first: bytes) -> Greeting:
                 continue
         except ssl.SSLError:
             pass
-        name = _asked[0] if _asked else None
-        return Greeting("tls", bytes(read), name and host_name(name))
+        if not _asked:
+            return Greeting("other", bytes(read))
+        return Greeting("tls", bytes(read), _asked[0] and (host_name(_asked[0]) or _INVALID))

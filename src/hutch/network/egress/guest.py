@@ -6,14 +6,15 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping
 from ipaddress import IPv4Address, IPv4Network
-from typing import Any
+from typing import Any, TypeVar
 
-from ...models.rules import Rule
+from ...models.rules import Address, Rule
 from ...wire import Wire
 from ..orders import Grant
 from .journal import Journal
 from .policy import Policy, Refused
 
+Given = TypeVar("Given", bound=Address)
 MAX_TASKS = 1024
 STAND_INS = IPv4Network("240.0.0.0/5")
 _KEPT_NAMES = 4096
@@ -24,10 +25,13 @@ class Names:
     """A guest is given a stand-in for the address of a name that matters, so that a connection says which it meant."""
 
     def __init__(self, inherited: "Names | None" = None) -> None:
-        self._names: OrderedDict[IPv4Address, str] = OrderedDict(inherited._names if inherited else {})
+        self._names: OrderedDict[Address, str] = OrderedDict(inherited._names if inherited else {})
 
     def stand_in(self, name: str) -> IPv4Address:
-        address = STAND_INS[int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) % STAND_INS.num_addresses]
+        number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) % STAND_INS.num_addresses
+        return self.give(STAND_INS[number], name)
+
+    def give(self, address: Given, name: str) -> Given:
         self._names[address] = name
         self._names.move_to_end(address)
         if len(self._names) > _KEPT_NAMES:
@@ -35,6 +39,10 @@ class Names:
         return address
 
     def behind(self, address: IPv4Address) -> str | None:
+        return self._names.get(address) if address in STAND_INS else None
+
+    def last_given_for(self, address: Address) -> str | None:
+        """A real address may be that of many names."""
         return self._names.get(address)
 
 
@@ -45,6 +53,10 @@ class Guest:
         # Each with what says whether it may go on under new rules.
         self._tasks: dict[asyncio.Task[None], Callable[[], None] | None] = {}
         self._free_at = {"up": 0.0, "down": 0.0}
+
+    @property
+    def busy_with(self) -> int:
+        return len(self._tasks)
 
     def follow(self, grant: Grant, mirrors: Mapping[tuple[str, int], list[Rule]]) -> None:
         """Also cuts the connections that it no longer allows."""

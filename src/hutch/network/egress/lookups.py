@@ -89,4 +89,4 @@ async def _addresses(outside: Outside, guest: Guest, name: str) -> list[str]:
     found = passing(await outside.resolver.any_addresses(name), partial(guest.policy.check_lookup, name))
     if found and (guest.policy.singles_out(name) or found[0].version == 6):
         return [str(guest.names.stand_in(name))]
-    return [str(address) for address in found]
+    return [str(guest.names.give(address, name)) for address in found]

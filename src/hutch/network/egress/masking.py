@@ -1,6 +1,7 @@
 """Takes secrets out of what servers send, as it streams."""
 
 import json
+import string
 import zlib
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
@@ -9,6 +10,7 @@ from wsproto.frame_protocol import FrameProtocol, Opcode, ParseFailed
 
 from ...wire import PIECE
 
+_OF_A_WORD = f"{string.ascii_letters}{string.digits}_-./+=%~:\\".encode()
 _ANY_HEADER = 32 + zlib.MAX_WBITS
 
 
@@ -19,11 +21,17 @@ def spellings(value: str) -> set[bytes]:
 
 
 class Mask:
-    """Stars take a secret's place, so lengths stay right. Only what may be the start of one is ever held back."""
+    """Stars take a secret's place, so lengths stay right.
+
+    An unfinished word is held back whether or not it starts as a secret does, or a guest that has its guesses echoed
+    would learn one letter by letter.
+    """
 
     def __init__(self, secrets: Iterable[bytes]) -> None:
         self._secrets = sorted(secrets, key=len, reverse=True)
-        self._held = b""
+        plain = not b"".join(self._secrets).strip(_OF_A_WORD)
+        self._alphabet = _OF_A_WORD if plain else bytes(range(32, 127))
+        self._longest, self._held = max(map(len, self._secrets), default=1), b""
 
     def whole(self, data: bytes) -> bytes:
         for secret in self._secrets:
@@ -33,21 +41,14 @@ class Mask:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         data = self.whole(self._held + data if self._held else data)
-        cut = min((_start_of_unfinished(secret, data) for secret in self._secrets), default=len(data))
+        start = max(len(data) - self._longest + 1, 0)
+        cut = start + len(data[start:].rstrip(self._alphabet))
         self._held = data[cut:]
         yield data[:cut] if self._held else data
 
     def end(self) -> bytes:
         held, self._held = self._held, b""
         return bytes(held)
-
-
-def _start_of_unfinished(secret: bytes, data: bytes) -> int:
-    start = max(len(data) - len(secret), -1)
-    while (start := data.find(secret[:1], start + 1)) >= 0:
-        if secret.startswith(data[start:]):
-            return start
-    return len(data)
 
 
 class Inflated:

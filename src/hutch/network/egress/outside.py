@@ -14,7 +14,7 @@ import dns.exception
 import h11
 
 from ...models.rules import Address, host_name, parse_rule
-from ...wire import Replayed, SocketWire, Wire
+from ...wire import Replayed, Wire
 from ..authority import Authority
 from ..orders import Secret, Settings
 from ..tls import TlsWire
@@ -22,9 +22,10 @@ from .mirrors import Mirrors
 from .policy import Refused
 from .ranges import closed_range
 from .resolver import Resolver
+from .sockets import wire_on
 
 CONNECT_SECONDS = 30
-_NEXT_ADDRESS_SECONDS, _KEEP_ALIVE_SECONDS = 0.25, 60
+_NEXT_ADDRESS_SECONDS = 0.25
 # Names that mean something only where they are looked up, which for a proxy is not here.
 _LOCAL_ENDINGS = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa")
 
@@ -141,6 +142,4 @@ def name_in(authority: bytes) -> str | None:
 async def _connect(undo: contextlib.AsyncExitStack, candidates: Sequence[aiohappyeyeballs.AddrInfoType]) -> Wire:
     async with asyncio.timeout(CONNECT_SECONDS):
         made = await aiohappyeyeballs.start_connection(candidates, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
-    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEP_ALIVE_SECONDS)
-    return await undo.enter_async_context(SocketWire(made))
+    return await undo.enter_async_context(wire_on(made))

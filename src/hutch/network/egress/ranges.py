@@ -23,7 +23,8 @@ _RANGES = [(ip_network(network), what) for what, networks in _CLOSED.items() for
 _METADATA = [ip_network(each) for each in ("100.100.100.200/32", "fd20:ce::254/128", "fd00:ec2::/112")]
 _NAT64 = ip_network("64:ff9b::/96")
 _GET_ROUTE, _NEW_ROUTE, _REQUEST, _DESTINATION, _UNICAST = 26, 24, 1, 1, 1
-_ROUTE_HEADER = struct.Struct("=IHH8x BB10x HH")
+_ROUTE_HEADER = struct.Struct("=IHH8x BB6xI HH")
+_AS_IN_THE_TABLE, _SITE = 0x2000, 48
 
 
 def plain(address: Address) -> Address:
@@ -41,19 +42,22 @@ def closed_range(address: Address) -> tuple[Network, str] | None:
     for network, what in _RANGES:
         if address in network:
             return network, what
-    if _is_the_hosts(address):
+    route_type, prefix = _route_to(address)
+    if route_type != _UNICAST:
         return ip_network((address, address.max_prefixlen // 4), strict=False), "an address of the host"
+    if address.version == 6 and prefix >= _SITE:  # A LAN's IPv6 addresses are commonly public ones.
+        return ip_network((address, _SITE), strict=False), "on the host's own network"
     return None
 
 
-def _is_the_hosts(address: Address) -> bool:
-    """Asks the kernel each time, since addresses come and go."""
+def _route_to(address: Address) -> tuple[int, int]:
+    """Its type and the length of its prefix. Asks the kernel each time, since addresses come and go."""
     family, size = socket.AF_INET if address.version == 4 else socket.AF_INET6, len(address.packed)
     header = _ROUTE_HEADER.pack(
-        _ROUTE_HEADER.size + size, _GET_ROUTE, _REQUEST, family, 8 * size, 4 + size, _DESTINATION
+        _ROUTE_HEADER.size + size, _GET_ROUTE, _REQUEST, family, 8 * size, _AS_IN_THE_TABLE, 4 + size, _DESTINATION
     )
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(header + address.packed)
         reply = kernel.recv(4096)
-    kind, route_type = struct.unpack_from("=4xH17xB", reply)
-    return bool(kind == _NEW_ROUTE and route_type != _UNICAST)
+    kind, prefix, route_type = struct.unpack_from("=4xH11xB5xB", reply)
+    return (route_type, prefix) if kind == _NEW_ROUTE else (_UNICAST, 0)

@@ -15,13 +15,21 @@ from ...models.rules import Address, parse_rule
 
 _HOSTS_SETTINGS = "/etc/resolv.conf"
 _SECONDS, _ATTEMPT_SECONDS = 8.0, 2.0
-_KEPT = 10_000
+_KEPT, _MOST_ADDRESSES = 10_000, 32
+
+
+class _Addresses(dns.resolver.LRUCache):
+    """Other answers can be large, and a name that is missing may be about to appear."""
+
+    def put(self, key: dns.resolver.CacheKey, value: dns.resolver.Answer) -> None:
+        if value.rdtype in (dns.rdatatype.A, dns.rdatatype.AAAA) and 0 < len(value) <= _MOST_ADDRESSES:
+            super().put(key, value)
 
 
 class Resolver:
     def __init__(self, servers: list[str]) -> None:
         self._resolver = dns.asyncresolver.Resolver(configure=False)
-        self._resolver.cache = dns.resolver.LRUCache(_KEPT)
+        self._resolver.cache = _Addresses(_KEPT)
         self._resolver.use_edns(0, payload=1232)
         self._resolver.nameservers = [
             dns.nameserver.Do53Nameserver(
@@ -50,4 +58,4 @@ class Resolver:
         with contextlib.suppress(OSError, dns.exception.DNSException):  # Then no name resolves.
             if self._follows_host and (changed_at := os.stat(_HOSTS_SETTINGS).st_mtime_ns) != self._read_at:
                 self._resolver.nameservers = dns.resolver.Resolver(_HOSTS_SETTINGS).nameservers
-                self._read_at = changed_at
+                self._read_at, self._resolver.cache = changed_at, _Addresses(_KEPT)

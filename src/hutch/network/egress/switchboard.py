@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from ipaddress import IPv4Address
 
-from ...wire import SocketWire, Wire
+from ...wire import Wire
 from ..hub import HUB_ADDRESS, IP_PKTINFO, Taps
 from ..orders import BUCKET_PORT, Secret
 from . import lookups
@@ -20,6 +20,7 @@ from .flow import Flow
 from .guest import Guest, PacedWire
 from .outside import Outside
 from .policy import Refused
+from .sockets import share_memory_among, wire_on
 
 Ends = tuple[tuple[str, int], tuple[str, int]]
 _DNS_PORT = 53
@@ -101,13 +102,14 @@ class Switchboard:
     async def _carry(self, flow: Flow, own: bool, ends: Ends, packet: bytes) -> None:
         arrival = self._opening[ends] = asyncio.get_running_loop().create_future()
         answered = False
+        share_memory_among(flow.guest.busy_with)
 
         async def accept(undo: contextlib.AsyncExitStack) -> Wire:
             nonlocal answered
             answered = True
             self._inject(self._taps.asked, packet)
             accepted = await asyncio.wait_for(arrival, _HANDSHAKE_SECONDS)
-            return PacedWire(await undo.enter_async_context(SocketWire(accepted)), flow.guest)
+            return PacedWire(await undo.enter_async_context(wire_on(accepted)), flow.guest)
 
         try:
             if not own:

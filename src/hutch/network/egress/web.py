@@ -22,8 +22,8 @@ class Watched(HttpRelay):
     """Plain HTTP. Each request on a connection may name another host."""
 
     def __init__(self, client: Wire, flow: "Flow", server: Wire | None) -> None:
-        super().__init__(client)
-        self._flow, self._connected = flow, server
+        super().__init__(client, server)
+        self._flow = flow
 
     async def inward(self, request: Request) -> None:
         flow, headers = self._flow, request.headers

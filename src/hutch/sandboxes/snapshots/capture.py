@@ -50,7 +50,7 @@ class Capture:
                 yield snapshot
             return
         contents = Contents(recipe=machine.manifest.recipe)
-        contents.unflushed = (await buckets.flush(machine, sandbox.info)).paths
+        contents.unflushed = (await buckets.flush(machine, sandbox.info, saving=True)).paths
         with _saving(sandbox):
             freeze = Freeze(machine, sandbox.channel)
         async with contextlib.AsyncExitStack() as after:

@@ -1,0 +1,47 @@
+"""The sockets at both ends of a guest's connection."""
+
+import asyncio
+import contextlib
+import fcntl
+import select
+import socket
+import termios
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+
+from ...wire import SocketWire, Wire
+
+_SILENCE_SECONDS, _PROBE_SECONDS = 30, 10
+# The more connections a guest has, the smaller their buffers: they take the host's memory, not the guest's.
+_BUFFERS = {128: 32 << 10, 16: 256 << 10}
+_buffer: ContextVar[int | None] = ContextVar("buffer", default=None)
+
+
+def share_memory_among(connections: int) -> None:
+    """For the sockets that this task opens from now on."""
+    _buffer.set(next((size for many, size in _BUFFERS.items() if connections > many), None))
+
+
+@contextlib.asynccontextmanager
+async def wire_on(peer: socket.socket) -> AsyncIterator[Wire]:
+    """If its other end goes, this task is cancelled, even when nothing is reading it any more."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    timer: asyncio.TimerHandle
+
+    def check() -> None:
+        nonlocal timer
+        (watch := select.poll()).register(peer, 0)
+        failed = any(events & select.POLLERR for _, events in watch.poll(0))
+        if task and failed and not any(fcntl.ioctl(peer, termios.FIONREAD, bytes(4))):
+            task.cancel()
+        timer = loop.call_later(_SILENCE_SECONDS, check)
+
+    async with SocketWire(peer, _buffer.get()) as wire:
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_SECONDS)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+        timer = loop.call_later(_SILENCE_SECONDS, check)
+        try:
+            yield wire
+        finally:
+            timer.cancel()
