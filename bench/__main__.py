@@ -10,7 +10,7 @@ from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import egress, footprint, snapshots, starts, transfers
+from . import egress, footprint, reach, snapshots, starts, transfers
 from .baselines import PlainGvisor
 from .daemon import running_daemon
 
@@ -27,10 +27,13 @@ ROWS = {
     10: snapshots.restore,
     11: snapshots.fork,
     12: egress.download,
+    0: reach.ports_and_volumes,
 }
 
 parser = argparse.ArgumentParser("scripts/bench")
-parser.add_argument("rows", nargs="*", type=int, metavar="ROW", help="1 to 12; default: all")
+parser.add_argument(
+    "rows", nargs="*", type=int, metavar="ROW", help="1 to 12, or 0 for ports and volumes; default: all"
+)
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
 parser.add_argument("--tcp", action="store_true", help="reach the daemon over TCP with a token, not its socket")
 parser.add_argument(
@@ -38,7 +41,7 @@ parser.add_argument(
 )
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are 1 to 12")
+    parser.error("the rows are 0 to 12")
 
 cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
 runsc, build = find_runsc(cache, setup)

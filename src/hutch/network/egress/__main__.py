@@ -13,6 +13,7 @@ import dns.rdata
 import uvloop
 
 from ...guest import libc
+from ...host.allocator import keep_freed_buffers
 from ..authority import Authority, new_authority
 from ..hub import Taps
 from ..orders import LONGEST_LINE
@@ -45,6 +46,7 @@ def _drop_privileges() -> None:
 async def _serve(control: int, *taps: int) -> None:
     _load_everything()
     _drop_privileges()
+    keep_freed_buffers()
     gc.freeze()
     orders = Control(Switchboard(Taps(*taps)))
     server = await asyncio.start_unix_server(orders.serve, sock=socket.socket(fileno=control), limit=LONGEST_LINE)
