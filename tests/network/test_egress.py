@@ -3,6 +3,7 @@
 import hashlib
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -189,6 +190,49 @@ def test_a_snapshot_resets_open_connections_at_both_ends(world, sandbox):
     assert reader.wait(10).exit_code == 56
     assert talk.say("again") in ("ConnectionResetError", "ConnectionAbortedError", "BrokenPipeError")
     eventually(lambda: not world.run("host", "ss", "-Htn", f"dst {WEB}", capture_output=True).stdout.count("ESTAB"))
+    assert outcomes(sandbox, WEB) == [REACHED]
+
+
+@pytest.mark.slow
+def test_a_guest_that_was_saved_in_the_middle_of_connecting_has_a_network(world, daemon, sandbox):
+    program = f"""
+import socket
+(lookup := socket.socket(type=socket.SOCK_DGRAM)).connect(({HUB_ADDRESS!r}, 53))
+print(flush=True)
+print(socket.socket().connect_ex(({OTHER_WEB!r}, 7)))
+input()
+"""
+    silence = f"table ip silence {{ chain in {{ type filter hook input priority 0; ip daddr {OTHER_WEB} drop; }}; }}"
+    world.run("outside", "nft", "--file", "-", input=silence)
+    try:
+        next((connecting := sandbox.start(["python3", "-uc", program])).output())
+        eventually(lambda: world.run("host", "ss", "-Htn", "state", "syn-sent", capture_output=True).stdout)
+        (fork,) = sandbox.fork()
+        sandbox.pause()
+        sandbox.resume()
+    finally:
+        world.run("outside", "nft", "delete", "table", "ip", "silence")
+    for each in (sandbox, fork):
+        assert len(each.run("hostname -I").stdout.split()) > 1
+        assert outcomes(each, "a.example.com") == [REACHED]
+        eventually(lambda each=each: each.process(connecting.id).info().output_size > 1)
+
+
+@pytest.mark.slow
+def test_a_guest_that_never_stops_connecting_can_always_be_saved_even_by_a_daemon_that_dies(daemon, sandbox):
+    knock = f"import socket\nwhile 1: socket.socket().connect_ex(({WEB!r}, 7))"
+    for _ in range(3):
+        sandbox.start(["python3", "-S", "-c", knock])
+    for _ in range(8):
+        sandbox.snapshot().delete()
+    with ThreadPoolExecutor(1) as thread:
+        saving = thread.submit(sandbox.snapshot)
+        pid = daemon.status()["pid"]
+        while not saving.done() and not any(daemon.home.glob("machines/*/paused")):
+            pass
+        kill_and_wait(pid)
+        daemon.start()
+        saving.result()
     assert outcomes(sandbox, WEB) == [REACHED]
 
 

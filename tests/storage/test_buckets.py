@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.daemon import Daemon, eventually
+from support.oci import Image, busybox, tar
 from support.s3 import ENDPOINT, KEYS, S3
 from support.traffic import refusals
 
-from hutch import ConflictError, InvalidError, Sandbox, UnflushedError
+from hutch import ConflictError, Images, InvalidError, Sandbox, UnflushedError
 
 pytestmark = pytest.mark.slow
 LOGIN = {"endpoint": ENDPOINT, **KEYS}
@@ -103,6 +104,12 @@ def test_a_writer_neither_hangs_a_mount_that_is_starting_nor_hangs_when_rclone_d
     killed_at = float(succeed(sandbox, stop_then_kill))
     eventually(lambda: float(sandbox.files.read("/tmp/alive") or 0) > killed_at + 1)
     eventually(lambda: sandbox.run("grep -q /bucket /proc/mounts && ls /bucket", timeout=10).stdout == "a\n")
+
+
+def test_in_an_image_with_nothing_but_one_program(daemon, s3, tmp_path):
+    (tmp_path / "image").write_bytes(Image(tar(("busybox", busybox()))).oci_archive())
+    Images().import_archive(tmp_path / "image", name="bare")
+    assert succeed(mounted("", image="bare"), ["/busybox", "cat", "/bucket/ready"], user="1234") == "x"
 
 
 def test_a_listing_of_more_than_a_thousand(daemon, s3):

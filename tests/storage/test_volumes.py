@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,6 +96,19 @@ def test_what_a_snapshot_cannot_hold_of_it_fails_and_changes_nothing():
     holder.close_stdin()
     assert holder.wait(10).exit_code == 0
     assert sandbox.pause().state == "paused"
+
+
+@pytest.mark.slow
+def test_what_was_synced_is_on_the_hosts_disk_and_a_crash_of_the_daemon_changes_nothing(daemon, volume, tmp_path):
+    sandbox, file = Sandbox.create(volumes=WRITABLE), daemon.home / f"volumes/{volume.id}.ext4"
+    daemon.restart()
+    assert sandbox.run("echo precious >/data/a && sync /data/a").exit_code == 0
+    shutil.copy(file, cut := tmp_path / "after a power cut")
+    subprocess.run(["e2fsck", "-fy", cut], capture_output=True)
+    assert subprocess.run(["debugfs", "-R", "cat /data/a", cut], capture_output=True).stdout == b"precious\n"
+    assert file.stat().st_blocks * 512 >= volume.size
+    with pytest.raises(ConflictError, match="being written"):
+        Sandbox.create(volumes=WRITABLE)
 
 
 def test_links_in_it_lead_nowhere_on_the_host(daemon):

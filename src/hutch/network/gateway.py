@@ -60,6 +60,10 @@ class Gateway:
             self._secrets[key] = secret
         self._send("secret", key=key, secret=secret)
 
+    async def refuse_openings(self, address: str) -> None:
+        self._send("refuse_openings", address=address)
+        await self.confirm()
+
     async def confirm(self) -> None:
         """Returns when nothing happens any more against the orders so far."""
         if not self._orders:  # The next one starts with all of them.

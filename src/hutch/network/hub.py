@@ -35,18 +35,21 @@ _SETTINGS = {
 }
 _NO_IPV6 = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
 IP_PKTINFO = 8
+QUEUE_LENGTH = 10_000
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x4004_54CA, 0x1001
 _CATCH_ALL = "127.0.0.1", 1
 _SOCKET_BUFFER = 1 << 20
 # Every address is the hub's own, but for those of guests.
 _ROUTES = "link set lo up\nroute replace local default dev lo\n" + "".join(
-    f"link set {tap} txqueuelen 10000 up\naddress add {HUB_ADDRESS}/32 dev {tap}\n" for tap in ("asked", "refused")
+    f"link set {tap} txqueuelen {QUEUE_LENGTH} up\naddress add {HUB_ADDRESS}/32 dev {tap}\n"
+    for tap in ("asked", "refused")
 )
 _FIREWALL = f"""
 table ip hutch
 delete table ip hutch
 table ip hutch {{
     set rates {{ type ipv4_addr; flags dynamic, timeout; timeout 10s; size 65535; }}
+    chain too_many {{ meta l4proto tcp reject with tcp reset; drop; }}
     chain prerouting {{
         type filter hook prerouting priority mangle; policy drop;
         iifname "asked" meta l4proto tcp tproxy to {_CATCH_ALL[0]}:{_CATCH_ALL[1]} accept
@@ -55,7 +58,7 @@ table ip hutch {{
         iifname != "h*" drop
         tcp flags & (syn | ack) != syn accept
         fib saddr . iif oif missing drop
-        update @rates {{ ip saddr limit rate over 2000/second burst 2000 packets }} drop
+        update @rates {{ ip saddr limit rate over 2000/second burst 2000 packets }} goto too_many
         udp dport 53 accept
         dup to {HUB_ADDRESS[:-1]}2 device "asked" drop
     }}

@@ -1,7 +1,7 @@
 """What every runtime offers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -61,9 +61,15 @@ class Instance(Protocol):
     async def start(self, state: Path | None, console: int) -> None:
         """For one that was prepared: boots it, or loads what `save` wrote."""
 
-    async def save(self, into: Path, seconds: float) -> None:
+    async def save(self, into: Path, seconds: float, end_handshakes: Callable[[], Awaitable[None]] | None) -> None:
         """Writes its memory and disk as files in a directory. It runs on, even if this fails, but has lost its
-        connections to the outside. Raises OSError if the host's disk is full."""
+        connections to the outside. Raises OSError if the host's disk is full.
+
+        `end_handshakes` refuses those that it is still making, and is given if it has any process that could.
+        """
+
+    async def recover(self, answers: Callable[[], Awaitable[bool]]) -> None:
+        """From a save in which the last daemon died. `answers` says whether its agent does."""
 
     def disk_used(self, device: str) -> int: ...
 

@@ -18,6 +18,8 @@ from .channel import CALL_SECONDS, Channel
 from .machine import Machine
 from .origin import Guest
 
+_ANSWER_SECONDS = 2
+
 
 class _Frozen(BaseModel):
     busy: bool
@@ -60,7 +62,7 @@ class Freeze:
         )
         machine.allotment.lift()
         try:
-            await self._instance.save(into, time_to_move(self.size))
+            await self._instance.save(into, time_to_move(self.size), machine.end_handshakes if frozen.busy else None)
         finally:
             machine.port.hang_up()
             with contextlib.suppress(OSError):  # It has died, or the host's disk is full.
@@ -84,6 +86,21 @@ class Freeze:
                 await thaw(machine, self._calls.suspended_ports + machine.channel.suspended_ports)
             if machine.alive:
                 await asyncio.gather(self._calls.resume(machine.port), machine.channel.resume(machine.port))
+
+
+async def recover(machine: Machine) -> bool:
+    """From a save in which the last daemon may have died. False if its agent has not answered yet."""
+
+    async def answers() -> bool:
+        with contextlib.suppress(HutchError):
+            await machine.direct.call("ping", {}, NoneType, seconds=_ANSWER_SECONDS)
+            return True
+        return False
+
+    if machine.instance:
+        with machine.awake():
+            await machine.instance.recover(answers)
+    return await thaw(machine, [])
 
 
 async def thaw(machine: Machine, ports: list[int]) -> bool:

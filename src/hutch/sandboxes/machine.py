@@ -196,6 +196,13 @@ class Machine:
         except (HutchError, OSError) as error:
             raise ClaimFailed(f"The sandbox could not be given its identity and limits: {error}") from error
 
+    async def end_handshakes(self) -> None:
+        """Has the connections that the guest is still making refused, and waits until it has heard."""
+        await self._workshop.gateway.refuse_openings((link := self.manifest.link).guest_address)
+        # Nothing can listen on port 0, and the answer comes after it has read all that was sent before.
+        with contextlib.suppress(OSError), self._workshop.hub.socket_for(link) as probe:
+            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(probe, (link.guest_address, 0)), 1)
+
     def doze(self) -> None:
         if self._doze:
             self._doze.now()

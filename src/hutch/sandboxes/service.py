@@ -29,7 +29,7 @@ from .changes import AccessChanges
 from .directory import Directory
 from .disk_guard import guard_host_disk
 from .forks import Forks
-from .freeze import thaw
+from .freeze import recover
 from .garbage import Garbage
 from .ledger import Ledger
 from .lifecycle import Lifecycle
@@ -136,10 +136,9 @@ class Sandboxes:
         return [*(sandbox.machine for sandbox in self.directory if sandbox.machine), *self.boots.scratch_machines]
 
     async def _greet(self, sandbox: Sandbox) -> None:
-        """The last daemon may have died in the middle of a snapshot."""
         async for _ in attempts(_LONGEST_SAVE_SECONDS):
             async with sandbox.changing:
-                if not sandbox.machine or await thaw(sandbox.machine, []):
+                if not sandbox.machine or await recover(sandbox.machine):
                     break
         await self.terminals.await_viewers(sandbox)
 

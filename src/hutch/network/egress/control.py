@@ -66,6 +66,9 @@ class Control:
         if guest := self._switchboard.unplug(address):
             self._journal.sum_up(guest.grant["sandbox"])
 
+    def do_refuse_openings(self, address: str) -> None:
+        self._switchboard.refuse_openings(address)
+
     def do_secret(self, key: str, secret: Secret | None) -> None:
         self._switchboard.secrets.pop(key, None)
         if secret:

@@ -69,11 +69,14 @@ class Guest:
             except Refused:
                 task.cancel()
 
-    def start(self, work: Callable[[], Coroutine[Any, Any, None]], check: Callable[[], None] | None = None) -> None:
+    def start(
+        self, work: Callable[[], Coroutine[Any, Any, None]], check: Callable[[], None] | None = None
+    ) -> asyncio.Task[None]:
         if len(self._tasks) >= MAX_TASKS:
             raise Refused(f"the limit is {MAX_TASKS} connections and lookups at once")
         self._tasks[task := asyncio.create_task(work())] = check
         task.add_done_callback(self._tasks.pop)
+        return task
 
     def close(self) -> None:
         for task in self._tasks:

@@ -5,19 +5,18 @@ import contextlib
 import os
 import socket
 import struct
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from ipaddress import IPv4Address
 
 from ...wire import Wire
-from ..hub import HUB_ADDRESS, IP_PKTINFO, Taps
+from ..hub import HUB_ADDRESS, IP_PKTINFO, QUEUE_LENGTH, Taps
 from ..orders import BUCKET_PORT, Secret
 from . import lookups
 from .buckets import BucketRelay
 from .flow import Flow
-from .guest import Guest, PacedWire
+from .guest import MAX_TASKS, Guest, PacedWire
 from .outside import Outside
 from .policy import Refused
 from .sockets import share_memory_among, wire_on
@@ -26,7 +25,6 @@ Ends = tuple[tuple[str, int], tuple[str, int]]
 _DNS_PORT = 53
 _HANDSHAKE_SECONDS = 10
 _AT_ONCE = 64
-_KEPT_EARLY, _EARLY_SECONDS = 64, 5
 _PROTOCOLS = {socket.IPPROTO_UDP: "UDP", socket.IPPROTO_ICMP: "ICMP"}
 
 
@@ -39,10 +37,10 @@ class Switchboard:
         self._taps = taps
         self._listener, self._dns = socket.socket(fileno=taps.listener), socket.socket(fileno=taps.dns)
         self._opening: dict[Ends, asyncio.Future[socket.socket]] = {}
+        # The first packet of each connection that has had no answer, and the task that is making it.
+        self._unanswered: dict[Ends, tuple[bytes, asyncio.Task[None]]] = {}
         # A restored guest runs before its rules are known. What it sends waits for them.
-        self._early: dict[str, deque[tuple[float, Callable[[Guest], None]]]] = defaultdict(
-            partial(deque, maxlen=_KEPT_EARLY)
-        )
+        self._early: dict[str, deque[Callable[[Guest], None]]] = defaultdict(partial(deque, maxlen=MAX_TASKS))
         for fd, take in (
             (taps.asked, self._take_packet),
             (taps.listener, self._take_connection),
@@ -53,9 +51,14 @@ class Switchboard:
 
     def plug_in(self, address: str, guest: Guest) -> None:
         self.guests[address] = guest
-        for arrived_at, handle in self._early.pop(address, []):
-            if time.monotonic() - arrived_at < _EARLY_SECONDS:
-                handle(guest)
+        for handle in self._early.pop(address, []):
+            handle(guest)
+
+    def refuse_openings(self, address: str) -> None:
+        _take_some(self._take_packet, QUEUE_LENGTH)
+        for ends in [ends for ends in self._unanswered if ends[0][0] == address]:
+            self._unanswered[ends][1].cancel()
+            self._answer(ends, self._taps.refused)
 
     def unplug(self, address: str) -> Guest | None:
         self._early.pop(address, None)
@@ -64,9 +67,10 @@ class Switchboard:
         return guest
 
     def _for_guest(self, address: str, handle: Callable[[Guest], None]) -> None:
-        handle(guest) if (guest := self.guests.get(address)) else self._early[address].append(
-            (time.monotonic(), handle)
-        )
+        if guest := self.guests.get(address):
+            handle(guest)
+        else:
+            self._early[address].append(handle)
 
     def _take_packet(self) -> None:
         packet = os.read(self._taps.asked, 2048)
@@ -80,7 +84,7 @@ class Switchboard:
             where = f"{guest.names.behind(destination) or destination}" + f":{port}" * (protocol == socket.IPPROTO_UDP)
             guest.refuse(f"{_PROTOCOLS.get(protocol, 'IP')} to {where}", "only TCP and DNS are carried")
             return self._inject(self._taps.refused, packet)
-        if (ends := ((source, source_port), (str(destination), port))) in self._opening:
+        if (ends := ((source, source_port), (str(destination), port))) in self._opening or ends in self._unanswered:
             return None
         flow = Flow(self.outside, guest, destination, port)
         own = port == _DNS_PORT or ends[1] == (HUB_ADDRESS, BUCKET_PORT)
@@ -93,21 +97,21 @@ class Switchboard:
                 raise
 
         try:
-            guest.start(partial(self._carry, flow, own, ends, packet), None if own else check)
+            task = guest.start(partial(self._carry, flow, own, ends), None if own else check)
+            self._unanswered[ends] = packet, task
+            task.add_done_callback(partial(self._refuse_if_unanswered, ends))
         except Refused as refusal:
             guest.refuse(str(flow), refusal)
             self._inject(self._taps.refused, packet)
         return None
 
-    async def _carry(self, flow: Flow, own: bool, ends: Ends, packet: bytes) -> None:
-        arrival = self._opening[ends] = asyncio.get_running_loop().create_future()
-        answered = False
+    async def _carry(self, flow: Flow, own: bool, ends: Ends) -> None:
+        arrival: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
         share_memory_among(flow.guest.busy_with)
 
         async def accept(undo: contextlib.AsyncExitStack) -> Wire:
-            nonlocal answered
-            answered = True
-            self._inject(self._taps.asked, packet)
+            self._opening[ends] = arrival
+            self._answer(ends, self._taps.asked)
             accepted = await asyncio.wait_for(arrival, _HANDSHAKE_SECONDS)
             return PacedWire(await undo.enter_async_context(wire_on(accepted)), flow.guest)
 
@@ -125,9 +129,14 @@ class Switchboard:
         finally:
             if self._opening.get(ends) is arrival:
                 del self._opening[ends]
-            if not answered:
-                self._inject(self._taps.refused, packet)
         return None
+
+    def _answer(self, ends: Ends, tap: int) -> None:
+        self._inject(tap, self._unanswered.pop(ends)[0])
+
+    def _refuse_if_unanswered(self, ends: Ends, task: asyncio.Task[None]) -> None:
+        if ends in self._unanswered and self._unanswered[ends][1] is task:
+            self._answer(ends, self._taps.refused)
 
     def _take_connection(self) -> None:
         accepted, peer = self._listener.accept()
@@ -157,7 +166,7 @@ class Switchboard:
             os.write(tap, packet)
 
 
-def _take_some(take: Callable[[], None]) -> None:
+def _take_some(take: Callable[[], None], most: int = _AT_ONCE) -> None:
     with contextlib.suppress(OSError):  # Until there is no more.
-        for _ in range(_AT_ONCE):
+        for _ in range(most):
             take()

@@ -8,26 +8,56 @@ import contextlib
 import json
 import os
 import socket
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from ...models.errors import HostError
 
 STATE = "checkpoint.img"
 _FILES = (STATE, "pages_meta.img", "pages.img")
-_CHECKPOINT = {
-    "method": "containerManager.Checkpoint",
-    "arg": {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True},
-}
+_CHECKPOINT = {"metadata": {"compression": "none"}, "have_pages_file": True, "Resume": True}
 _LONGEST_REPLY = 1 << 20
+_SECONDS = 30
+# Present from before a pause until after its resume, for a daemon that follows one that died in between.
+_PAUSED = "paused"
 
 
 async def checkpoint(directory: Path, into: Path) -> None:
     with contextlib.ExitStack() as undo:
+        files = [undo.enter_context((into / name).open("xb")).fileno() for name in _FILES]
+        await _call(directory, "Checkpoint", _CHECKPOINT, files)
+
+
+@contextlib.asynccontextmanager
+async def paused(directory: Path) -> AsyncIterator[None]:
+    """The guest's processes stand still, and its network stack goes on."""
+    (directory / _PAUSED).touch()
+    try:
+        await _call(directory, "Pause")
+        yield
+    finally:
+        await end_pause(directory, resume=True)
+
+
+def may_be_paused(directory: Path) -> bool:
+    return (directory / _PAUSED).exists()
+
+
+async def end_pause(directory: Path, resume: bool) -> None:
+    """gVisor crashes if it is resumed when it is not paused."""
+    with contextlib.suppress(OSError, HostError):  # It has died, or will take this when it has finished saving.
+        if resume:
+            await asyncio.wait_for(_call(directory, "Resume"), _SECONDS)
+    (directory / _PAUSED).unlink(missing_ok=True)
+
+
+async def _call(directory: Path, method: str, argument: object = None, files: Sequence[int] = ()) -> None:
+    with contextlib.ExitStack() as undo:
         control = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
         undo.callback(os.close, parent := os.open(directory, os.O_PATH))
         control.connect(f"/proc/self/fd/{parent}/runsc-{directory.name}.sock")
-        files = [undo.enter_context((into / name).open("xb")).fileno() for name in _FILES]
-        socket.send_fds(control, [json.dumps(_CHECKPOINT).encode()], files)
+        request = json.dumps({"method": f"containerManager.{method}", "arg": argument or {}}).encode()
+        socket.send_fds(control, [request], files) if files else control.send(request)
         reply = b""
         while len(reply) < _LONGEST_REPLY and (more := await asyncio.get_running_loop().sock_recv(control, 1 << 16)):
             with contextlib.suppress(ValueError):  # Nothing but its own syntax marks the end of a message.

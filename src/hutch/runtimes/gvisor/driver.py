@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import signal
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ...host.processes import HostProcess
@@ -28,12 +29,19 @@ class GvisorInstance:
         command = _restore(state) if state else ["start"]
         await self._runsc.start(self._process.pid, command, console, _time_to_load(state))
 
-    async def save(self, into: Path, seconds: float) -> None:
+    async def save(self, into: Path, seconds: float, end_handshakes: Callable[[], Awaitable[None]] | None) -> None:
+        """A handshake with the outside makes a save fail, so no process may start one after the last has ended."""
         try:
             if self._build == DEBIANS_BUILD:
-                await asyncio.wait_for(control.checkpoint(self._directory, into), seconds)
+                async with asyncio.timeout(seconds), contextlib.AsyncExitStack() as undo:
+                    if end_handshakes:
+                        await undo.enter_async_context(control.paused(self._directory))
+                        await end_handshakes()
+                    await control.checkpoint(self._directory, into)
                 await asyncio.to_thread(tcp_states.mend, into / control.STATE)
             else:
+                if end_handshakes:
+                    await end_handshakes()
                 await self._runsc.checkpoint(into, seconds)
         except TimeoutError:
             raise HostError(f"gVisor did not finish within {seconds:.0f} s") from None
@@ -43,6 +51,10 @@ class GvisorInstance:
             if deleted := re.search(r'dentry\((".*")\).beforeSave: deleted', str(error)):
                 raise HostError(f"a process still uses {deleted[1]:.200}, which was deleted from a volume") from error
             raise
+
+    async def recover(self, answers: Callable[[], Awaitable[bool]]) -> None:
+        if control.may_be_paused(self._directory):
+            await control.end_pause(self._directory, resume=not await answers())
 
     def disk_used(self, device: str) -> int:
         """The overlay is one file with no name."""
