@@ -36,13 +36,15 @@ class SocketWire:
         with contextlib.suppress(OSError):  # It is already broken.
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._loop = peer, asyncio.get_running_loop()
+        self.exhausted = False
         self._piece, self._finished = min(buffer or PIECE, PIECE), False
 
     async def receive(self) -> bytes:
         await asyncio.sleep(0)  # A flood must not hold the loop.
         while True:  # Not the loop's sock_recv, which loses what it has read if it is cancelled just then.
             with contextlib.suppress(BlockingIOError):
-                return self._socket.recv(self._piece)
+                self.exhausted = not (data := self._socket.recv(self._piece))
+                return data
             self._loop.add_reader(fd := self._socket.fileno(), (readable := asyncio.Event()).set)
             try:
                 await readable.wait()

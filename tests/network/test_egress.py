@@ -104,6 +104,7 @@ def answer(port, *pieces):
         except OSError: return None
 rest = b" /hello HTTP/1.1\r\nHost: b.example.org\r\n\r\n"
 assert answer(7, b"G", b"ET" + rest) == b"HTTP/1.1 403"
+assert answer(7, b"GET key") == b"GET key"
 assert answer(80, b"SSH-", b"2.0-x" + rest) is None
 assert answer(7, b"\x16\x01\0\0" + bytes(274)) == b"\x16\x01" + bytes(10)
 nameless = ssl._create_unverified_context()

@@ -54,7 +54,7 @@ class Mount:
         )
         self._cache = f"/proc/self/fd/{private}/bucket-{id}"
         self._gone, self.last_error = threading.Event(), ""
-        self._failed: set[str] = set()
+        self._failed_at: dict[str, float] = {}
 
     def check(self) -> None:
         """Lists it, since a mount would say no more of wrong keys than that there was an error."""
@@ -154,8 +154,8 @@ class Mount:
         awaited, left, moved_at, retried_at = self.pending(), -1, 0.0, 0.0
         while (awaited := (awaited & self.pending()) - _open_files()) and (now := clock.now()) < until:
             if len(awaited) != left:
-                left, moved_at, retried_at, self._failed = len(awaited), now, now, set()
-            elif len(self._failed & awaited) >= min(left, _ENOUGH_FAILURES) and now - moved_at > _STALL_SECONDS:
+                left, moved_at, retried_at, self._failed_at = len(awaited), now, now, {}
+            elif self._failures_after(moved_at + _STALL_SECONDS, awaited) >= min(left, _ENOUGH_FAILURES):
                 return
             elif now - retried_at > _RETRY_SECONDS:
                 retried_at = now
@@ -172,6 +172,9 @@ class Mount:
         if self.pid and not self._gone.is_set():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGHUP)
+
+    def _failures_after(self, moment: float, paths: set[str]) -> int:
+        return sum(self._failed_at.get(path, 0) > moment for path in paths)
 
     def _spawn(self, stand_in: str, requests: int) -> "subprocess.Popen[bytes]":
         command = [f"{PRIVATE}/loader", f"{PRIVATE}/{RCLONE}", "mount", f":s3:{self._id}/{self._prefix}", stand_in]
@@ -192,7 +195,7 @@ class Mount:
         with rclone.stdout:
             for line in map(os.fsdecode, rclone.stdout):
                 if failure := _FAILURE.search(line):
-                    self._failed.add(os.path.join(self.path, failure[1]))
+                    self._failed_at[os.path.join(self.path, failure[1])] = clock.now()
                 self.last_error = (failure[2] if failure else line).strip()[:300] or self.last_error
         gone.set()
         time.sleep(0.2)

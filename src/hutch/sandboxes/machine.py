@@ -281,6 +281,7 @@ class Machine:
         asyncio.get_running_loop().call_later(1, reap_strays)  # A process leaves its cgroup just before it is dead.
         await self.detach()
         self._workshop.cgroups.prune_above(self.cgroup.paths)
+        self._workshop.gateway.revoke(self.manifest.link.guest_address)  # Again, for what it sent as it died.
         self._workshop.hub.release(self.manifest.link)
         del self._workshop.manifests[self.id]
         shutil.rmtree(self.directory)

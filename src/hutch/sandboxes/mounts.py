@@ -56,19 +56,21 @@ class Mounts:
 
     async def _flush_or_refuse(self, sandbox: Sandbox) -> None:
         info, paused_by = sandbox.info, sandbox.info.paused_by
+        with contextlib.suppress(HutchError):  # Its holder has stopped renewing it.
+            await self._lifecycle.set_lease(sandbox, None)
         pending = await self._flush(sandbox)
         # Commands are killed, to close their files, only once the buckets are known to answer.
         if (machine := sandbox.machine) and not pending.stuck:
             try:
-                for path, bucket in info.mounts.items() if pending.open else ():
-                    await buckets.mount(machine, path, bucket)
+                for path, bucket in info.mounts.items():
+                    if any(file.startswith(f"{path}/") for file in pending.open):
+                        await buckets.mount(machine, path, bucket)
                 pending = await buckets.flush(machine, info, last=True)
             except HutchError as error:
                 pending = Pending.of(pending.open).model_copy(update={"error": str(error)})
         if not pending.count or info.state not in ("running", "paused"):
             return
         with contextlib.suppress(HutchError):
-            await self._lifecycle.set_lease(sandbox, None)
             if paused_by:
                 await self._pauses.pause(sandbox, paused_by)
         self._refuse_to_lose(sandbox, pending, "destroy")

@@ -96,7 +96,7 @@ class Rewinds:
         try:
             left = await drafts.enter_async_context(self._capture.memory(sandbox, "restore", leaving=True))
             if unflushed := left.contents.unflushed:
-                advice = "Try again when it has them, or discard the sandbox's state and lose them."
+                advice = "Let it run until they are closed and sent, or discard its state and lose them."
                 raise UnflushedError(f"Its bucket does not have these yet: {Pending.of(unflushed)}. {advice}")
             await self._capture.seal(left)
         except DamagedError:  # What it was paused in is lost already, and a restore is the way out.

@@ -1,5 +1,7 @@
 """What a client's first bytes say about the host that it wants."""
 
+import asyncio
+import contextlib
 import re
 import ssl
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ _START_OF_A_REQUEST = re.compile(_METHOD + rb" (?:/|https?://)")
 _SSH_LINE = re.compile(rb"SSH-(2\.0|1\.99)-(?![^\n]*HTTP/)[^\n]*\n")
 _FIRST_WORDS = (b"SSH-", b"GET ", b"HEAD ", b"POST ", b"PUT ", b"DELETE ", b"OPTIONS ", b"PATCH ")
 
+_PAUSE_SECONDS = 1
 _INVALID = "invalid"
 _asked: list[str | None] = []
 
@@ -43,10 +46,12 @@ async def read_greeting(wire: Wire) -> Greeting:
     data = await wire.receive()
     if _HELLO.match(data):
         return await _read_hello(wire, data)
-    while data and len(data) < MAX_HEAD and _is_unfinished(data.lstrip(b"\r\n")):
-        if not (more := await wire.receive()):
-            break
-        data += more
+    with contextlib.suppress(TimeoutError):  # It only looked like the start of a request.
+        while data and len(data) < MAX_HEAD and _is_unfinished(data.lstrip(b"\r\n")):
+            async with asyncio.timeout(_PAUSE_SECONDS):
+                if not (more := await wire.receive()):
+                    break
+                data += more
     return Greeting("http" if _REQUEST_LINE.match(data) else "ssh" if _SSH_LINE.match(data) else "other", data)
 
 

@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping
 from ipaddress import IPv4Address, IPv4Network
-from typing import Any, TypeVar
+from typing import Any
 
 from ...models.rules import Address, Rule
 from ...wire import Wire
@@ -14,7 +14,6 @@ from ..orders import Grant
 from .journal import Journal
 from .policy import Policy, Refused
 
-Given = TypeVar("Given", bound=Address)
 MAX_TASKS = 1024
 STAND_INS = IPv4Network("240.0.0.0/5")
 _KEPT_NAMES = 4096
@@ -25,25 +24,31 @@ class Names:
     """A guest is given a stand-in for the address of a name that matters, so that a connection says which it meant."""
 
     def __init__(self, inherited: "Names | None" = None) -> None:
-        self._names: OrderedDict[Address, str] = OrderedDict(inherited._names if inherited else {})
+        self._stand_ins: OrderedDict[Address, str] = OrderedDict(inherited._stand_ins if inherited else {})
+        self._real: OrderedDict[Address, str] = OrderedDict(inherited._real if inherited else {})
 
     def stand_in(self, name: str) -> IPv4Address:
-        number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) % STAND_INS.num_addresses
-        return self.give(STAND_INS[number], name)
-
-    def give(self, address: Given, name: str) -> Given:
-        self._names[address] = name
-        self._names.move_to_end(address)
-        if len(self._names) > _KEPT_NAMES:
-            self._names.popitem(last=False)
+        address = STAND_INS[int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) % STAND_INS.num_addresses]
+        _remember(self._stand_ins, address, name)
         return address
 
     def behind(self, address: IPv4Address) -> str | None:
-        return self._names.get(address) if address in STAND_INS else None
+        return self._stand_ins.get(address)
+
+    def give(self, address: Address, name: str) -> Address:
+        _remember(self._real, address, name)
+        return address
 
     def last_given_for(self, address: Address) -> str | None:
         """A real address may be that of many names."""
-        return self._names.get(address)
+        return self._real.get(address)
+
+
+def _remember(names: OrderedDict[Address, str], address: Address, name: str) -> None:
+    names[address] = name
+    names.move_to_end(address)
+    if len(names) > _KEPT_NAMES:
+        names.popitem(last=False)
 
 
 class Guest:

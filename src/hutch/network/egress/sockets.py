@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import fcntl
 import select
 import socket
-import termios
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
 
@@ -22,24 +20,27 @@ def share_memory_among(connections: int) -> None:
     _buffer.set(next((size for many, size in _BUFFERS.items() if connections > many), None))
 
 
+def wire_on(peer: socket.socket) -> SocketWire:
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_SECONDS)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    return SocketWire(peer, _buffer.get())
+
+
 @contextlib.asynccontextmanager
-async def wire_on(peer: socket.socket) -> AsyncIterator[Wire]:
-    """If its other end goes, this task is cancelled, even when nothing is reading it any more."""
+async def wire_to_guest(peer: socket.socket) -> AsyncIterator[Wire]:
+    """If the guest's end goes after all that it sent was passed on, this task is cancelled: no read would notice."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     timer: asyncio.TimerHandle
 
     def check() -> None:
         nonlocal timer
         (watch := select.poll()).register(peer, 0)
-        failed = any(events & select.POLLERR for _, events in watch.poll(0))
-        if task and failed and not any(fcntl.ioctl(peer, termios.FIONREAD, bytes(4))):
+        if task and wire.exhausted and any(events & select.POLLERR for _, events in watch.poll(0)):
             task.cancel()
         timer = loop.call_later(_SILENCE_SECONDS, check)
 
-    async with SocketWire(peer, _buffer.get()) as wire:
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_SECONDS)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
+    async with wire_on(peer) as wire:
         timer = loop.call_later(_SILENCE_SECONDS, check)
         try:
             yield wire

@@ -19,7 +19,7 @@ from .flow import Flow
 from .guest import MAX_TASKS, Guest, PacedWire
 from .outside import Outside
 from .policy import Refused
-from .sockets import share_memory_among, wire_on
+from .sockets import share_memory_among, wire_to_guest
 
 Ends = tuple[tuple[str, int], tuple[str, int]]
 _DNS_PORT = 53
@@ -113,7 +113,7 @@ class Switchboard:
             self._opening[ends] = arrival
             self._answer(ends, self._taps.asked)
             accepted = await asyncio.wait_for(arrival, _HANDSHAKE_SECONDS)
-            return PacedWire(await undo.enter_async_context(wire_on(accepted)), flow.guest)
+            return PacedWire(await undo.enter_async_context(wire_to_guest(accepted)), flow.guest)
 
         try:
             if not own:

@@ -8,7 +8,8 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from ...models.errors import HostError
@@ -32,11 +33,12 @@ async def checkpoint(directory: Path, into: Path) -> None:
 async def paused(directory: Path) -> AsyncIterator[None]:
     """The guest's processes stand still, and its network stack goes on."""
     (directory / _PAUSED).touch()
+    asked = asyncio.Event()
     try:
-        await _call(directory, "Pause")
+        await _call(directory, "Pause", sent=asked.set)
         yield
     finally:
-        await end_pause(directory, resume=True)
+        await end_pause(directory, resume=asked.is_set())
 
 
 def may_be_paused(directory: Path) -> bool:
@@ -44,20 +46,29 @@ def may_be_paused(directory: Path) -> bool:
 
 
 async def end_pause(directory: Path, resume: bool) -> None:
-    """gVisor crashes if it is resumed when it is not paused."""
+    """gVisor crashes if it is resumed twice, so the marker goes as soon as it has been told."""
+    forget = partial((directory / _PAUSED).unlink, missing_ok=True)
+    if not resume:
+        return forget()
     with contextlib.suppress(OSError, HostError):  # It has died, or will take this when it has finished saving.
-        if resume:
-            await asyncio.wait_for(_call(directory, "Resume"), _SECONDS)
-    (directory / _PAUSED).unlink(missing_ok=True)
+        await asyncio.wait_for(_call(directory, "Resume", sent=forget), _SECONDS)
+    return None
 
 
-async def _call(directory: Path, method: str, argument: object = None, files: Sequence[int] = ()) -> None:
+async def _call(
+    directory: Path,
+    method: str,
+    argument: object = None,
+    files: Sequence[int] = (),
+    sent: Callable[[], object] = lambda: None,
+) -> None:
     with contextlib.ExitStack() as undo:
         control = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
         undo.callback(os.close, parent := os.open(directory, os.O_PATH))
         control.connect(f"/proc/self/fd/{parent}/runsc-{directory.name}.sock")
         request = json.dumps({"method": f"containerManager.{method}", "arg": argument or {}}).encode()
         socket.send_fds(control, [request], files) if files else control.send(request)
+        sent()
         reply = b""
         while len(reply) < _LONGEST_REPLY and (more := await asyncio.get_running_loop().sock_recv(control, 1 << 16)):
             with contextlib.suppress(ValueError):  # Nothing but its own syntax marks the end of a message.
