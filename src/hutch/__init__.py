@@ -36,7 +36,9 @@ from .models.records import (
     Transfer,
     VolumeInfo,
 )
+from .models.tasks import Artifact, AttemptInfo, LogEntry, TaskInfo
 from .sdk.blocking import Files, Images, Pools, PortLink, Process, Sandbox, Secrets, Snapshot, Volumes, Watch
+from .sdk.blocking_task import Task
 from .sdk.files import AsyncFiles, AsyncWatch
 from .sdk.images import AsyncImages
 from .sdk.output import Chunk, Result
@@ -45,9 +47,11 @@ from .sdk.ports.handle import AsyncPortLink
 from .sdk.process import AsyncProcess
 from .sdk.sandbox import AsyncSandbox, AsyncSnapshot
 from .sdk.secrets import AsyncSecrets
+from .sdk.task import AsyncTask
 from .sdk.volumes import AsyncVolumes
 
 __all__ = [
+    "Artifact",
     "AsyncFiles",
     "AsyncImages",
     "AsyncPools",
@@ -56,8 +60,10 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSecrets",
     "AsyncSnapshot",
+    "AsyncTask",
     "AsyncVolumes",
     "AsyncWatch",
+    "AttemptInfo",
     "AuthError",
     "BuildError",
     "Chunk",
@@ -74,6 +80,7 @@ __all__ = [
     "ImageInfo",
     "Images",
     "InvalidError",
+    "LogEntry",
     "NotFoundError",
     "NotRunningError",
     "PausedError",
@@ -93,6 +100,8 @@ __all__ = [
     "Secrets",
     "Snapshot",
     "SnapshotInfo",
+    "Task",
+    "TaskInfo",
     "TooLargeError",
     "Transfer",
     "UnavailableError",

@@ -25,6 +25,8 @@ class Home:
         self.preview_port = path / "preview-port"
         self.snapshots = path / "snapshots"
         self.socket = path / "hutch.sock"
+        self.tasks = path / "tasks"
+        self.workflows = path / "workflows.db"
         self.token = path / "token"
         self.volumes = path / "volumes"
         if len(os.fsencode(self.socket)) > _LONGEST_SOCKET_PATH:

@@ -14,6 +14,7 @@ from ..models.fields import MAX_OFFSET, GuestPath, explain
 from ..models.records import GENERATION
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.service import Sandboxes
+from ..tasks.service import Tasks
 
 Offset = Annotated[int, Query(ge=0, le=MAX_OFFSET)]
 PageSize = Annotated[int, Query(ge=1, le=1000)]
@@ -28,6 +29,7 @@ class Node:
     """`previews` is the pattern of their URLs."""
 
     sandboxes: Sandboxes
+    tasks: Tasks
     url: str | None
     previews: str
     shut_down: Callable[[], None]

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import re
-import time
 from collections.abc import Awaitable
-from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..models.errors import AuthError, HutchError, InvalidError, RateLimitedError, TooLargeError
+from ..host.rates import RateLimit
+from ..models.errors import AuthError, HutchError, InvalidError, TooLargeError
 from ..models.fields import MAX_BODY
 from ..models.records import GENERATION
 from ..models.units import format_size
@@ -22,25 +21,18 @@ _PUBLIC = {"/healthz"}
 _UPLOADS = re.compile(r"PUT /api/v1/sandboxes/[^/]+/files/(content|tree)|POST /api/v1/uploads")
 _REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
 _STALL_SECONDS = 300
-_BURST_SECONDS = 2
-
-
-@dataclass
-class _Allowance:
-    left: float
-    at: float
 
 
 class Gate:
     def __init__(self, app: ASGIApp, node: Node, projects_by_digest: dict[str, str], rate: int) -> None:
-        self._app, self._node, self._projects, self._rate = app, node, projects_by_digest, rate
-        self._allowances: dict[str | None, _Allowance] = {}
+        self._app, self._node, self._projects = app, node, projects_by_digest
+        self._rate = RateLimit(rate, "requests")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         try:
             project = self._identify(scope, headers.get(b"authorization", b""))
-            self._spend(project)
+            self._rate.spend(project)  # Callers without a token share one allowance.
             if project is None and scope["path"] not in _PUBLIC:
                 raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
             if scope["type"] == "websocket":
@@ -63,15 +55,6 @@ class Gate:
             return DEFAULT_PROJECT
         scheme, _, token = authorization.partition(b" ")
         return self._projects.get(digest(token.strip())) if scheme.lower() == b"bearer" else None
-
-    def _spend(self, project: str | None) -> None:
-        """Callers without a token share one allowance, so they cannot use up anybody else's."""
-        now, burst = time.monotonic(), self._rate * _BURST_SECONDS
-        allowance = self._allowances.setdefault(project, _Allowance(burst, now))
-        allowance.left, allowance.at = min(allowance.left + (now - allowance.at) * self._rate, burst), now
-        if allowance.left < 1:
-            raise RateLimitedError(f"The limit is {self._rate} requests a second.")
-        allowance.left -= 1
 
 
 def _naming_the_generation(scope: Scope, send: Send) -> Send:

@@ -22,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         """Each action is called by its function's name, and described by its docstring."""
         named = {action.__name__.rstrip("_"): action for action in actions}
         self.formatter_class = argparse.RawDescriptionHelpFormatter
-        self.epilog = "\n".join(f"  {name:<9}{action.__doc__}" for name, action in named.items())
+        self.epilog = "\n".join(f"  {name:<10}{action.__doc__}" for name, action in named.items())
         self.add_argument("action", choices=named)
         name = self.parse_args(words[:1]).action
         return named[name](Parser(f"{self.prog} {name}", f"{named[name].__doc__}."), words[1:])

@@ -13,6 +13,7 @@ from .report import OWN_ERROR, warn
 # Each command's module, and what it does. Its function has its name.
 COMMANDS = {
     "run": ("running", "Run a command in a new sandbox, then destroy it"),
+    "task": ("tasks", "Take a repository and a prompt to a patch: run, submit, ls, logs, cancel and more"),
     "create": ("sandboxes", "Create a sandbox and print its id"),
     "ls": ("sandboxes", "List sandboxes"),
     "inspect": ("sandboxes", "Show one sandbox"),

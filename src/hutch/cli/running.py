@@ -40,7 +40,7 @@ def run(parser: Parser, words: list[str]) -> int:
         if options.workdir and not sandbox.files.exists(workdir):
             sandbox.files.mkdir(workdir)
             sandbox.files.chown(workdir, user)
-        code = _start_and_follow(sandbox, command, options, env, detachable=False)
+        code = start_and_follow(sandbox, command, options, env, detachable=False)
         for path, local, within in outputs:
             try:
                 download(sandbox, path, local, within)
@@ -61,7 +61,7 @@ def exec(parser: Parser, words: list[str]) -> int:
         parser.error("give a sandbox and a command to run")
     env = environment_of(options)
     ensure_daemon()
-    return _start_and_follow(Sandbox.get(reference), command, options, env, detachable=True)
+    return start_and_follow(Sandbox.get(reference), command, options, env, detachable=True)
 
 
 def shell(parser: Parser, words: list[str]) -> int:
@@ -73,9 +73,9 @@ def shell(parser: Parser, words: list[str]) -> int:
     env = environment_of(options)
     ensure_daemon()
     if options.sandbox is not None:
-        return _start_and_follow(Sandbox.get(options.sandbox), None, options, env, detachable=True)
+        return start_and_follow(Sandbox.get(options.sandbox), None, options, env, detachable=True)
     with Sandbox.create(lease=LEASE_SECONDS) as sandbox:
-        return _start_and_follow(sandbox, None, options, env, detachable=False)
+        return start_and_follow(sandbox, None, options, env, detachable=False)
 
 
 def _temporary_sandbox(options: argparse.Namespace) -> Sandbox:
@@ -96,7 +96,7 @@ def _output(workdir: str, out: str) -> tuple[str, str, str | None]:
     return path, local or (posixpath.basename(path) if relative.split("/")[0] == ".." else relative), "."
 
 
-def _start_and_follow(
+def start_and_follow(
     sandbox: Sandbox, command: list[str] | None, options: argparse.Namespace, env: dict[str, str], detachable: bool
 ) -> int:
     background = getattr(options, "detach", False)

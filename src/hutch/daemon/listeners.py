@@ -55,4 +55,5 @@ class BoundedHttp(HttpToolsProtocol):
         self._head_size = self._deadline = None
         if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MAX_HEAD:
             raise ValueError("head too large")
+        self.scope["abort"] = self.transport.abort  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()

@@ -30,6 +30,7 @@ from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
 from ..sandboxes.workshop import Supplies
 from ..store import tokens
 from ..store.database import Database
+from ..tasks.service import Tasks
 from ..telemetry import logs
 from .detach import detach
 from .listeners import BoundedHttp, listen_locally
@@ -79,9 +80,14 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
     url = url_of(tcp) if tcp else None
     for_previews = listen_for_previews(config.previews, home.preview_port)
     previews = (config.previews.url or f"http://*.localhost:{for_previews.getsockname()[1]}").rstrip("/")
-    async with open_sandboxes(home, config, supplies) as sandboxes, serving_previews(for_previews, previews, sandboxes):
+    async with (
+        open_sandboxes(home, config, supplies) as sandboxes,
+        serving_previews(for_previews, previews, sandboxes),
+        Tasks(home, sandboxes).running() as tasks,
+    ):
         projects = await _load_tokens(home, sandboxes.database)
-        app = Gate(make_app(), Node(sandboxes, url, previews, shut_down), projects, config.server.requests_per_second)
+        node = Node(sandboxes, tasks, url, previews, shut_down)
+        app = Gate(make_app(), node, projects, config.server.requests_per_second)
         server = _Server(app, stopping)
         serving = asyncio.create_task(server.serve([listen_locally(home), *([tcp] if tcp else [])]))
         gc.freeze()  # Or each full collection would walk all that was imported, in the middle of some request.

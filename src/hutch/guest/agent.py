@@ -160,6 +160,12 @@ class Agent:
     def do_signal(self, _: Connection, request: str, id: str, name: str) -> None:
         self._once(request, lambda: self.processes.get(id).signal(signal.Signals[name]))
 
+    def do_terminate(self, _: Connection, id: str, grace: float) -> None:
+        self.processes.get(id).terminate(grace)
+
+    def do_limit_time(self, _: Connection, id: str, timeout: float) -> None:
+        self.processes.get(id).set_timeout(timeout)
+
     def do_resize(self, _: Connection, id: str, rows: int, columns: int) -> None:
         self.processes.get(id).resize(rows, columns)
 

@@ -144,6 +144,20 @@ class Process:
             self._killers += 1
         self._kill(family)
 
+    def terminate(self, grace: float) -> None:
+        """SIGTERM to the whole family, and SIGKILL to what is left of it after `grace`."""
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+        deadline, pause = clock.now() + grace, 0.001
+        while (family := self.family) and family.members() and clock.now() < deadline:
+            time.sleep(pause := min(pause * 2, 0.05))
+        self.signal(signal.SIGKILL)
+
+    def set_timeout(self, seconds: float) -> None:
+        with self._changed:
+            if self._status is None:
+                self._reactor.schedule(self._time_out, seconds)
+
     def viewer_joined(self, viewer: str | None) -> None:
         if viewer and self.terminal:
             self.viewers.add(viewer)

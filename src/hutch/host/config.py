@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator
 
 from ..home import Home
 from ..models.access import NetworkRules, web_url
@@ -112,6 +112,73 @@ class Setup(Request):
     runsc: str | None = None
 
 
+class Timeouts(Request):
+    clone: Lifetime = 600.0
+    provision: Lifetime = 300.0
+    reach: Lifetime = 30.0
+    collect: Lifetime = 600.0
+    staging: Lifetime = 900.0
+    provisioning: Lifetime = 600.0
+    completing: Lifetime = 900.0
+    task: Lifetime = 86400.0
+    grace: Annotated[Duration, Field(le=3600)] = 10.0
+    no_output: Lifetime = 1800.0
+    no_progress: Lifetime = 3600.0
+    no_heartbeat: Lifetime = 300.0
+    health_check: Lifetime = 30.0
+    slow_follower: Lifetime = 10.0
+
+
+class Retry(Request):
+    """The wait between attempts doubles from `first` to `longest`."""
+
+    attempts: Annotated[int, Field(ge=1, le=1000)]
+    first: Lifetime
+    longest: Lifetime
+
+
+class Retries(Request):
+    git: Retry = Retry(attempts=3, first=5, longest=60)
+    provision: Retry = Retry(attempts=2, first=10, longest=30)
+    reach: Retry = Retry(attempts=5, first=2, longest=30)
+    artifacts: Retry = Retry(attempts=3, first=5, longest=60)
+    storage: Retry = Retry(attempts=2, first=1, longest=5)
+    webhook: Retry = Retry(attempts=8, first=5, longest=600)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _over_the_defaults(cls, given: object, about: ValidationInfo) -> object:
+        return vars(cls.model_fields[str(about.field_name)].default) | given if isinstance(given, dict) else given
+
+
+class Retention(Request):
+    completed: Lifetime = 7 * 86400.0
+    failed: Lifetime = 3 * 86400.0
+    cancelled: Lifetime = 86400.0
+
+
+_Version = Annotated[str, matching(r"\d[\w.-]{0,40}", "must be a version, such as 1.2.3")]
+
+
+class Tasks(Request):
+    concurrency: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    queue: Annotated[int, Field(ge=1, le=100_000)] = 1000
+    submissions_per_second: Annotated[int, Field(ge=1)] = 100
+    max_log: Size = 1 << 30
+    max_artifacts: Size = 50 << 30
+    resumes: Annotated[int, Field(ge=0, le=1000)] = 3
+    checkpoints: Annotated[int, Field(ge=1, le=100)] = 3
+    checkpoint_share: Annotated[float, Field(gt=0, le=1)] = 0.02
+    circuit_failures: Annotated[int, Field(ge=1)] = 5
+    circuit_wait: Lifetime = 60.0
+    npm_registry: Annotated[str, AfterValidator(web_url)] = "https://registry.npmjs.org"
+    claude_version: _Version = "2.1.358"
+    codex_version: _Version = "0.177.4"
+    timeouts: Timeouts = Timeouts()
+    retries: Retries = Retries()
+    retention: Retention = Retention()
+
+
 class Config(Request):
     server: Server = Server()
     limits: Limits = Limits()
@@ -121,6 +188,7 @@ class Config(Request):
     images: Images = Images()
     network: Network = Network()
     previews: Previews = Previews()
+    tasks: Tasks = Tasks()
     setup: Setup = Setup()
 
 

@@ -18,9 +18,9 @@ NAME = "base"
 # As OCI and Debian call it.
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 # Raise this with any change to what is built, here or in `interpreter`.
-_RECIPE = "2"
+RECIPE = "3"
 _PACKAGES = "python3 python3-pip python3-venv python-is-python3 git openssh-client curl ca-certificates procps less vim"
-_USER_ID = 1000
+USER, _USER_ID = "user", 1000
 # The guest's own package sources, whatever mirror the image was built from.
 _SOURCES = f"""\
 Types: deb
@@ -46,7 +46,7 @@ class BaseImage:
 
 
 def base_image(cache: Cache, setup: Setup) -> BaseImage:
-    entry = cache.entry(f"base-{content_key(_RECIPE, packages.SUITE, _PACKAGES)}", lambda out: _build(out, setup))
+    entry = cache.entry(f"base-{content_key(RECIPE, packages.SUITE, _PACKAGES)}", lambda out: _build(out, setup))
     return BaseImage(entry / "rootfs.erofs", entry / "interpreter")
 
 
@@ -89,7 +89,7 @@ def _forget_the_host(root: Path) -> None:
 
 
 def _furnish(root: Path) -> None:
-    programs.run("chroot", root, "useradd", "--create-home", "--shell=/bin/bash", f"--uid={_USER_ID}", "user")
+    programs.run("chroot", root, "useradd", "--create-home", "--shell=/bin/bash", f"--uid={_USER_ID}", USER)
     # Both root and `user` work here, so git must not mind which of them owns a repository.
     (workspace := root / WORKSPACE.lstrip("/")).mkdir()
     shutil.chown(workspace, _USER_ID, _USER_ID)

@@ -80,7 +80,7 @@ class Images:
     ) -> None:
         self.settings, self.parts = settings, parts
         self.changed: list[Callable[[], Awaitable[None]]] = []
-        self.interpreter = next((supplied.interpreter / "lib").glob("python3.*")).name
+        self.interpreter = f"{next((supplied.interpreter / 'lib').glob('python3.*')).name}-{base.RECIPE}"
         with supplied.rootfs.open("rb") as file:  # Each build has another UUID.
             rootfs = parts.adopt(rootfs_name(file.read(_SUPERBLOCK_END)), supplied.rootfs, immutable=True)
         self.assembler = Assembler(parts[rootfs], settings.max_size, disk_spare)

@@ -11,13 +11,15 @@ _UNUSED = shutil.ignore_patterns("config-*", "ensurepip", "pydoc_data", "test", 
 
 
 def extract(root: Path, into: Path) -> None:
-    """Takes it from a Debian tree, as hard links: the image then holds, and the host caches, one copy."""
+    """Takes it and git from a Debian tree, as hard links: the image then holds, and the host caches, one copy."""
     binary = root / "usr/bin" / (root / "usr/bin/python3").readlink()
     library = into / "lib" / binary.name
     shutil.copytree(root / "usr/lib" / binary.name, library, ignore=_UNUSED, copy_function=os.link)
     # Not called python, or `pkill -f python` in the guest would end the sandbox.
     os.link(binary, into / "agent")
-    objects = [f"/usr/bin/{binary.name}", *(f"/{path.relative_to(root)}" for path in library.glob("lib-dynload/*.so"))]
+    os.link(root / "usr/bin/git", into / "git")  # A task's patch must not depend on what its image has.
+    modules = (f"/{path.relative_to(root)}" for path in library.glob("lib-dynload/*.so"))
+    objects = [f"/usr/bin/{binary.name}", "/usr/bin/git", *modules]
     needed = set(re.findall(r"(/\S+) \(0x", programs.run("chroot", root, "ldd", *objects)))
     for path in needed:
         real = programs.run("chroot", root, "realpath", path).strip()

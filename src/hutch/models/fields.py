@@ -3,7 +3,7 @@
 import difflib
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -92,6 +92,14 @@ Reference = Annotated[str, Field(min_length=1, max_length=255)]
 Extent = Annotated[int, Field(ge=1, le=10_000)]
 
 
+class UnknownField(ValueError):
+    def __init__(self, key: str, known: Collection[str]) -> None:
+        nearest = difflib.get_close_matches(key[:50], known, 1, 0.7)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are {', '.join(known)}"
+        super().__init__(f"unknown field {key!r:.50}; {hint}")
+        self.key = key
+
+
 class Request(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -100,19 +108,21 @@ class Request(BaseModel):
     def _name_unknown_fields(cls, given: object) -> object:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(key[:50], cls.model_fields, 1, 0.7)
-                hint = f"did you mean {nearest[0]!r}?" if nearest else f"known are {', '.join(cls.model_fields)}"
-                raise ValueError(f"unknown field {key!r:.50}; {hint}")
+                raise UnknownField(key, cls.model_fields)
         return given
+
+
+def telling(errors: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """The first few. Of the branches of a union, the one whose type fits has the useful complaint."""
+    errors = list(errors)
+    fitting = [e for e in errors if not (e["type"].endswith("_type") and any("[" in str(p) for p in e["loc"]))]
+    return (fitting or errors)[:5]
 
 
 def explain(errors: Iterable[Mapping[str, Any]]) -> str:
     """Pydantic's errors as one sentence that names the fields."""
-    errors = list(errors)
-    # Of the branches of a union, the one whose type fits has the useful complaint.
-    telling = [e for e in errors if not (e["type"].endswith("_type") and any("[" in str(p) for p in e["loc"]))]
     sentences = []
-    for error in (telling or errors)[:5]:
+    for error in telling(errors):
         place = error["loc"][1:] if error["loc"][:1] in (("body",), ("path",)) else error["loc"]
         field = ".".join(str(part)[:50] for part in place if "[" not in str(part)).replace("./", " /")
         message = error["msg"].removeprefix("Value error, ")

@@ -7,7 +7,9 @@ from typing import Any, Literal, TypeVar
 
 State = Literal["starting", "running", "paused", "failed", "destroyed"]
 PauseCause = Literal["request", "idle", "ttl", "shutdown"]
-SnapshotCause = Literal["request", "restore", "fork", "pause"]
+SnapshotCause = Literal["request", "restore", "fork", "pause", "checkpoint"]
+# The others go with their sandbox.
+LASTING_CAUSES = ("request", "checkpoint")
 Record = TypeVar("Record")
 # "public", "none", or the lists `allow` and `deny` and a `bandwidth`.
 Network = str | dict[str, Any]
@@ -66,7 +68,8 @@ class SandboxInfo:
 class SnapshotInfo:
     """`parent` is the nearest earlier snapshot of the same line. A deleted one is listed only where lines part.
 
-    `taken_by` is `restore` for the state that a restore left, and `fork` for the moment of a fork.
+    `taken_by` is `restore` for the state that a restore left, `fork` for the moment of a fork, and `checkpoint` for
+    one of a task's.
     """
 
     id: str
@@ -222,7 +225,7 @@ class Status:
     """`full` is why a new sandbox would have to wait.
 
     `restores` counts the machines that this daemon has started from saved memory, and `fallbacks` those of them that
-    took more than one attempt.
+    took more than one attempt. `followers_dropped` counts the readers of tasks' logs that it cut off for being slow.
     """
 
     version: str
@@ -242,6 +245,10 @@ class Status:
     memory_available: int
     disk_available: int
     full: str | None
+    tasks_running: int = 0
+    tasks_queued: int = 0
+    tasks_limit: int = 0
+    followers_dropped: int = 0
 
 
 def to_json(value: object) -> bytes:

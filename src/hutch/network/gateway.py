@@ -44,6 +44,7 @@ class Gateway:
         self._process: HostProcess | None = None
         self._orders: asyncio.StreamWriter | None = None
         self._numbers = count()
+        self._in_flight: dict[str, bool] = {}
         self._unconfirmed: dict[int, asyncio.Event] = {}
 
     def grant(self, address: str, grant: Grant) -> None:
@@ -63,6 +64,12 @@ class Gateway:
     async def refuse_openings(self, address: str) -> None:
         self._send("refuse_openings", address=address)
         await self.confirm()
+
+    async def in_flight(self, address: str) -> bool:
+        self._in_flight[address] = True
+        self._send("report_in_flight", address=address)
+        await self.confirm()
+        return self._in_flight.pop(address, True)
 
     async def confirm(self) -> None:
         """Returns when nothing happens any more against the orders so far."""
@@ -175,6 +182,8 @@ class Gateway:
             kind, arguments = json.loads(text)
             if kind == "confirmed" and (confirmed := self._unconfirmed.get(arguments["number"])):
                 confirmed.set()
+            elif kind == "in_flight" and arguments["address"] in self._in_flight:
+                self._in_flight[arguments["address"]] = arguments["any"]
             elif kind == "events" and self.on_events:
                 events = arguments["events"]
                 with contextlib.suppress(HutchError):  # No room for them is no reason to cut connections.

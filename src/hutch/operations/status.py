@@ -6,11 +6,12 @@ from importlib.metadata import version
 
 from ..models.records import Status
 from ..sandboxes.service import Sandboxes
+from ..tasks.service import Tasks
 
 VERSION = version("hutch")
 
 
-def node_status(sandboxes: Sandboxes, project: str, url: str | None) -> Status:
+def node_status(sandboxes: Sandboxes, tasks: Tasks, project: str, url: str | None) -> Status:
     states = Counter(sandbox.info.state for sandbox in sandboxes.directory if sandbox.info.project == project)
     runtime = sandboxes.workshop.runtime
     return Status(
@@ -31,4 +32,8 @@ def node_status(sandboxes: Sandboxes, project: str, url: str | None) -> Status:
         memory_available=sandboxes.capacity.memory()[1],
         disk_available=sandboxes.capacity.disk_available(),
         full=sandboxes.capacity.why_full(),
+        tasks_running=sum(task.info.project == project for task in tasks.scheduler.at_work()),
+        tasks_queued=sum(task.info.project == project for task in tasks.scheduler.queued()),
+        tasks_limit=tasks.scheduler.limit,
+        followers_dropped=tasks.followers_dropped,
     )

@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from ..host.backoff import attempts
-from ..models.errors import HutchError, UnavailableError
+from ..models.errors import ConflictError, HutchError, UnavailableError
 from ..network.hub import is_guest_address
 from ..runtimes.interface import time_to_move
 from ..telemetry.logs import log
@@ -26,6 +26,10 @@ class _Frozen(BaseModel):
     addresses: Annotated[list[IPv4Address], Field(max_length=100_000)]
 
 
+class InFlight(ConflictError):
+    """A save would cut a request of the guest's."""
+
+
 class Freeze:
     """From `save` until `thaw`, the calls on a sandbox's channel stand still, and so do its agent's timeouts."""
 
@@ -37,8 +41,14 @@ class Freeze:
         self._stored = machine.instance.disk_used(str(machine.manifest.disk_device))
         self.size = machine.cgroup.memory_held() + self._stored
 
-    async def save(self, into: Path) -> Guest:
-        """The guest's processes run on afterwards."""
+    async def save(self, into: Path, gently: bool) -> Guest:
+        """The guest's processes run on afterwards. Its connections to the outside are reset, so `gently` may raise."""
+
+        async def settle() -> None:
+            if gently and await machine.in_flight():
+                raise InFlight("The sandbox has a request in flight.")
+            await machine.end_handshakes()
+
         machine, cgroup, manifest = self._machine, self._machine.cgroup, self._machine.manifest
         self._frozen = True
         self._awake.enter_context(machine.awake())
@@ -62,7 +72,7 @@ class Freeze:
         )
         machine.allotment.lift()
         try:
-            await self._instance.save(into, time_to_move(self.size), machine.end_handshakes if frozen.busy else None)
+            await self._instance.save(into, time_to_move(self.size), settle if frozen.busy else None)
         finally:
             machine.port.hang_up()
             with contextlib.suppress(OSError):  # It has died, or the host's disk is full.

@@ -10,7 +10,7 @@ from typing import Literal
 from ..images import base
 from ..images.catalog import STEP, Images
 from ..models.errors import HutchError
-from ..models.records import Collected
+from ..models.records import LASTING_CAUSES, Collected
 from ..telemetry.logs import log
 from .adoption import ORPHAN_SECONDS
 from .directory import Directory
@@ -108,7 +108,7 @@ class Garbage:
     def _ownerless(self, snapshot: Snapshot) -> bool:
         """An automatic one whose sandbox is done with it. Only a crash leaves those."""
         info = snapshot.info
-        if info.taken_by == "request":
+        if info.taken_by in LASTING_CAUSES:
             return False
         owner = self._directory.get(info.sandbox)
         return not owner or (info.taken_by == "pause" and owner.record.paused_in != info.id)

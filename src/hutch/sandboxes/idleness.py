@@ -15,9 +15,12 @@ _BUSY_SHARE, _NOISE_SECONDS = 0.02, 0.01
 _LAST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.25, 15
 
 
-class _Activity(BaseModel):
+class Activity(BaseModel):
     cpu: float
     mark: int
+
+    def is_quiet(self, before: "Activity", seconds: float) -> bool:
+        return self.mark == before.mark and self.cpu - before.cpu <= _BUSY_SHARE * seconds + _NOISE_SECONDS
 
 
 async def until_idle(sandbox: Sandbox, machine: Machine, seconds: float) -> float:
@@ -27,8 +30,8 @@ async def until_idle(sandbox: Sandbox, machine: Machine, seconds: float) -> floa
         now = None
         if not sandbox.channel.in_use and not sandbox.changing.locked():
             with contextlib.suppress(HutchError):
-                now = await machine.channel.call("activity", {}, _Activity)
-        quiet = now and last and now.mark == last.mark and now.cpu - last.cpu <= _BUSY_SHARE * gap + _NOISE_SECONDS
+                now = await machine.channel.call("activity", {}, Activity)
+        quiet = now and last and now.is_quiet(last, gap)
         if not quiet or sandbox.channel.last_used > since:
             since = time.monotonic()
         elif time.monotonic() - since >= seconds and gap <= _LAST_GAP_SECONDS:

@@ -12,7 +12,7 @@ from ..host.config import Limits
 from ..images import base
 from ..models.access import Bucket, check_apart
 from ..models.errors import ConflictError, NotFoundError, NotRunningError, UnavailableError
-from ..models.records import SandboxInfo, State
+from ..models.records import LASTING_CAUSES, SandboxInfo, State
 from ..models.requests import CreateSandbox, NewSandbox
 from ..models.units import format_duration, format_size
 from ..store import sandboxes as stored
@@ -341,8 +341,8 @@ class Lifecycle:
                     self._capacity.release()
                     await machine.destroy()
         if state == "destroyed" and (sandbox.info.head or not machine or sandbox.info.generation):
-            own = [s for s in self._snapshots if s.info.sandbox == sandbox.info.id and s.info.taken_by != "request"]
-            await self._snapshots.delete(own)
+            own = [s for s in self._snapshots if s.info.sandbox == sandbox.info.id]
+            await self._snapshots.delete(s for s in own if s.info.taken_by not in LASTING_CAUSES)
 
 
 def check_fit(origin: Origin, memory: int, disk: int) -> None:

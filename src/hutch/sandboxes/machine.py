@@ -196,6 +196,10 @@ class Machine:
         except (HutchError, OSError) as error:
             raise ClaimFailed(f"The sandbox could not be given its identity and limits: {error}") from error
 
+    async def in_flight(self) -> bool:
+        """Whether a connection to the outside may be in the middle of something."""
+        return await self._workshop.gateway.in_flight(self.manifest.link.guest_address)
+
     async def end_handshakes(self) -> None:
         """Has the connections that the guest is still making refused, and waits until it has heard."""
         await self._workshop.gateway.refuse_openings((link := self.manifest.link).guest_address)

@@ -33,7 +33,7 @@ class Mounts:
     async def destroy(self, sandbox: Sandbox, force: bool) -> None:
         """Unless it is forced, one whose writes cannot be flushed stays, and no lease ends it any more."""
         if buckets.has_writable(sandbox.info):
-            await self._background.finish(self._note_pending(sandbox) if force else self._flush_or_refuse(sandbox))
+            await self._background.finish(self._note_pending(sandbox) if force else self.flush_or_refuse(sandbox))
         await self._lifecycle.destroy(sandbox, "on request, by force" if force else "on request")
 
     async def expire(self, sandbox: Sandbox, reason: str, due: Callable[[], bool]) -> None:
@@ -54,7 +54,7 @@ class Mounts:
             self._note_loss(sandbox, await buckets.flush(sandbox.machine, sandbox.info, wait=False))
         self._note_loss(sandbox, Pending.of(sandbox.info.unflushed))
 
-    async def _flush_or_refuse(self, sandbox: Sandbox) -> None:
+    async def flush_or_refuse(self, sandbox: Sandbox) -> None:
         info, paused_by = sandbox.info, sandbox.info.paused_by
         with contextlib.suppress(HutchError):  # Its holder has stopped renewing it.
             await self._lifecycle.set_lease(sandbox, None)

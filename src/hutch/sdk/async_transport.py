@@ -28,6 +28,10 @@ class _Reply:
             except asyncio.IncompleteReadError as ended:
                 return ended.partial
 
+    async def read_some(self) -> bytes:
+        with _interruptions():
+            return await self._response.content.readany()
+
     async def read_all(self) -> bytes:
         with _interruptions():
             return await self._response.content.read()

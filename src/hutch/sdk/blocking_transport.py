@@ -43,9 +43,15 @@ class _Reply:
         return self._response.getheader(name)
 
     async def read(self, size: int | None) -> bytes:
+        return self._guarded(lambda: self._response.read(size))
+
+    async def read_some(self) -> bytes:
+        return self._guarded(lambda: self._response.read1(1 << 18))
+
+    def _guarded(self, read: Callable[[], bytes]) -> bytes:
         self._broken = True
         with _interruptions():
-            data = self._response.read(size)
+            data = read()
         self._broken = False
         return data
 

@@ -33,7 +33,7 @@ Query = Mapping[str, object]
 PATIENCE_SECONDS = 120.0
 # Longer than any deadline of the daemon's own, so that its error is the one that callers see.
 _REPLY_SECONDS = 660.0
-_STREAM_SECONDS = 6 * BEAT_SECONDS
+STREAM_SECONDS = 6 * BEAT_SECONDS
 _NOTICEABLE_SECONDS = 3
 PASSING = (Interrupted, UnavailableError, RateLimitedError, PausedError)
 _PAUSED_POLL_SECONDS = 0.25
@@ -98,7 +98,7 @@ class Client:
         self, method: str, path: str, value: object = None, *, query: Query | None = None
     ) -> AsyncGenerator[tuple[Kind, bytes], None]:
         """One attempt. The last frame is the RESULT."""
-        with closing(await self.open(method, path, value, query, {"Accept": MEDIA_TYPE}, _STREAM_SECONDS)) as reply:
+        with closing(await self.open(method, path, value, query, {"Accept": MEDIA_TYPE}, STREAM_SECONDS)) as reply:
             while True:
                 kind, length = parse_header(await _read_exactly(reply, HEADER.size))
                 payload = await _read_exactly(reply, length) if length else b""
@@ -110,12 +110,24 @@ class Client:
                 yield kind, payload
         yield kind, payload
 
+    async def events(self, path: str, query: Query) -> AsyncGenerator[dict[str, str], None]:
+        """One attempt. Each server-sent event's fields, as the daemon writes them."""
+        with closing(await self.open("GET", path, None, query, {}, STREAM_SECONDS)) as reply:
+            unfinished: list[bytes] = []
+            while data := await reply.read_some():
+                unfinished.append(data)
+                if b"\n" in data:
+                    *whole, rest = b"".join(unfinished).split(b"\n\n")
+                    unfinished = [rest]
+                    for event in whole:
+                        yield dict(line.partition(": ")[::2] for line in event.decode().split("\n"))
+
     async def open(
         self, method: str, path: str, value: object, query: Query | None, headers: dict[str, str], seconds: float
     ) -> Reply:
         body: Body
         if isinstance(value, dict):
-            body, headers = _encode(value), headers | {"Content-Type": "application/json"}
+            body, headers = encode_json(value), headers | {"Content-Type": "application/json"}
         else:
             body = value  # type: ignore[assignment]
         given = {name: value for name, value in (query or {}).items() if value is not None}
@@ -208,12 +220,14 @@ def as_bytes(data: object, name: str) -> bytes:
         raise InvalidError(f"{name}: {error}") from None
 
 
-def _encode(fields: dict[str, object]) -> bytes:
+def encode_json(fields: dict[str, object]) -> bytes:
     def plain(value: object) -> object:
         if isinstance(value, timedelta):
             return value.total_seconds()
         if isinstance(value, bytes | os.PathLike):
             return os.fsdecode(value)
+        if isinstance(value, Mapping):
+            return dict(value)
         raise InvalidError(f"A {type(value).__name__} cannot be an argument: {value!r:.80}")
 
     return json.dumps(fields, default=plain).encode()

@@ -20,6 +20,9 @@ class Reply(Protocol):
     async def read(self, size: int) -> bytes:
         """Exactly `size` bytes, or fewer if the body ends there."""
 
+    async def read_some(self) -> bytes:
+        """Whatever has come, as soon as anything has. Nothing at the end of the body."""
+
     async def read_all(self) -> bytes: ...
 
     def close(self) -> None:

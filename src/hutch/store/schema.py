@@ -178,6 +178,32 @@ volumes = sa.Table(
     sa.Column("created_at", Instant, nullable=False),
 )
 
+# `info` and `journal` are JSON.
+tasks = sa.Table(
+    "tasks",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("uid", sa.Text, nullable=False),
+    sa.Column("id", sa.Text, nullable=False),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("node", sa.Text, nullable=False),
+    sa.Column("name", sa.Text),
+    sa.Column("labels", sa.JSON, nullable=False),
+    sa.Column("manifest", sa.Text, nullable=False),
+    sa.Column("fingerprint", sa.Text, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("settled", sa.Boolean, nullable=False),
+    sa.Column("prune_at", Instant),
+    sa.Column("info", sa.Text, nullable=False),
+    sa.Column("journal", sa.Text, nullable=False),
+    sa.Index("tasks_uid", "uid", unique=True),
+    sa.Index("tasks_id", "project", "id", unique=True),
+    sa.Index("tasks_name", "project", "name"),
+    sa.Index("tasks_state", "project", "state", "number"),
+    sa.Index("tasks_settled", "node", "settled"),
+    sa.Index("tasks_pruning", "node", "prune_at"),
+)
+
 tokens = sa.Table(
     "tokens",
     metadata,

@@ -26,7 +26,7 @@ async def health() -> Response:
 
 @router.get("/api/v1/status", response_model=Status)
 async def get_status(request: Request) -> Response:
-    return Json(node_status(service(request), project(request), node(request).url))
+    return Json(node_status(service(request), node(request).tasks, project(request), node(request).url))
 
 
 @router.post("/api/v1/gc", response_model=Collection)

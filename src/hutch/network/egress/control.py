@@ -69,6 +69,11 @@ class Control:
     def do_refuse_openings(self, address: str) -> None:
         self._switchboard.refuse_openings(address)
 
+    def do_report_in_flight(self, address: str) -> None:
+        assert self._daemon
+        guest = self._switchboard.guests.get(address)
+        self._daemon.write(line("in_flight", address=address, any=bool(guest and guest.busy_with > guest.resting)))
+
     def do_secret(self, key: str, secret: Secret | None) -> None:
         self._switchboard.secrets.pop(key, None)
         if secret:

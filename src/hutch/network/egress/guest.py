@@ -55,6 +55,8 @@ class Guest:
     def __init__(self, grant: Grant, names: Names, journal: Journal) -> None:
         self.grant, self.names, self.policy = grant, names, Policy({"allow": [], "deny": []})
         self._journal = journal
+        # How many of its connections are known to be between two requests.
+        self.resting = 0
         # Each with what says whether it may go on under new rules.
         self._tasks: dict[asyncio.Task[None], Callable[[], None] | None] = {}
         self._free_at = {"up": 0.0, "down": 0.0}

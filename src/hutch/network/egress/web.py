@@ -53,6 +53,14 @@ class Watched(HttpRelay):
         assert self._connected
         return self._connected
 
+    async def _next_request(self) -> object:
+        between_two = bool(self._method)  # A client tries again only on a connection that it has used before.
+        self._flow.guest.resting += between_two
+        try:
+            return await super()._next_request()
+        finally:
+            self._flow.guest.resting -= between_two
+
     def _check(self, name: str | None, request: Request) -> None:
         self._flow.check_claim(name, "HTTP")
 

@@ -15,7 +15,7 @@ from .. import buckets
 from ..boots import Boots
 from ..capacity import Capacity
 from ..deltas import halt, receive_delta
-from ..freeze import Freeze
+from ..freeze import Freeze, InFlight
 from ..machine import limits_of
 from ..origin import Reach, as_written, refuse_second_writer
 from ..origins import Origins
@@ -34,7 +34,9 @@ class Capture:
         self._origins, self._boots, self._capacity = origins, boots, capacity
 
     @contextlib.asynccontextmanager
-    async def memory(self, sandbox: Sandbox, cause: SnapshotCause, *, leaving: bool = False) -> AsyncIterator[Snapshot]:
+    async def memory(
+        self, sandbox: Sandbox, cause: SnapshotCause, *, leaving: bool = False, gently: bool = False
+    ) -> AsyncIterator[Snapshot]:
         """Of a running or a paused sandbox, whose `changing` the caller holds on entry.
 
         One that is `leaving` its machine stands still for the block, and goes on unless that has been killed.
@@ -57,7 +59,7 @@ class Capture:
             snapshot = await after.enter_async_context(self._draft(sandbox, cause, contents))
             after.push_async_callback(freeze.thaw)
             with _saving(sandbox), self._capacity.promising_disk(freeze.size):
-                snapshot.contents.guest = await freeze.save(self._vault.state(snapshot.info.id))
+                snapshot.contents.guest = await freeze.save(self._vault.state(snapshot.info.id), gently)
             snapshot.info.size = self._vault.size(snapshot.info.id)
             if leaving:
                 freeze.stop()
@@ -155,6 +157,6 @@ def _saving(sandbox: Sandbox) -> Iterator[None]:
         if sandbox.ending or not (sandbox.machine and sandbox.machine.alive):
             sandbox.ending = sandbox.ending or ("failed", "it stopped while it was being saved")
             raise sandbox.not_running() from error
-        if isinstance(error, HostFullError):
+        if isinstance(error, HostFullError | InFlight):
             raise
         raise HostError(f"Sandbox {sandbox.label} could not be saved: {str(error).rstrip('.')}.") from error

@@ -1,6 +1,7 @@
 """Snapshots that callers ask for."""
 
 import contextlib
+import time
 from datetime import timedelta
 
 import sqlalchemy as sa
@@ -30,6 +31,25 @@ class Taking:
     async def take(self, sandbox: Sandbox, request: TakeSnapshot, key: str | None) -> tuple[SnapshotInfo, bool]:
         """The snapshot, and whether it is new. A retry with the same `key` makes no other."""
         return await self._background.finish(self._take(sandbox, request, key))
+
+    async def checkpoint(self, sandbox: Sandbox, tags: dict[str, str], gently: bool) -> tuple[SnapshotInfo, float]:
+        """One that counts against no quota, and how long the guest stood still for it.
+
+        `gently` raises InFlight rather than cut a request.
+        """
+        return await self._background.finish(self._checkpoint(sandbox, tags, gently))
+
+    async def _checkpoint(self, sandbox: Sandbox, tags: dict[str, str], gently: bool) -> tuple[SnapshotInfo, float]:
+        async with sandbox.snapshotting, contextlib.AsyncExitStack() as drafts:
+            async with sandbox.changing:
+                began = time.monotonic()
+                snapshot = await drafts.enter_async_context(self._capture.memory(sandbox, "checkpoint", gently=gently))
+                seconds = time.monotonic() - began
+            snapshot.info.parent, snapshot.info.tags = None, tags  # It is no step in the lineage.
+            await self._capture.seal(snapshot)
+            async with sandbox.changing, self._catalog.writing:
+                await self._record(sandbox, snapshot, sandbox.info.head, None)
+        return snapshot.info, seconds
 
     async def _take(self, sandbox: Sandbox, request: TakeSnapshot, key: str | None) -> tuple[SnapshotInfo, bool]:
         project, mark = sandbox.info.project, fingerprint(request, sandbox.info.id)

@@ -1,0 +1,193 @@
+"""A task."""
+
+import binascii
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, closing
+from datetime import datetime
+from functools import partial
+from typing import Any, Self, Unpack
+
+from ..guest.framing import CHUNK
+from ..guest.tree import ENTRY, FILE
+from ..guest.tree.unpack import Unpacker
+from ..models.errors import DamagedError, GuestError, NotFoundError, WaitTimeoutError
+from ..models.records import from_json
+from ..models.tasks import PATCH, READABLE, Artifact, LogEntry, LogStream, TaskInfo, TaskState, task_from_json
+from ..models.units import format_duration, parse_duration
+from . import manifests
+from .client import PASSING, STREAM_SECONDS, Client, Retries, new_id, segment
+from .files import local_errors
+from .handle import Connected, Connection, Duration, tag_query
+from .transport import Interrupted
+
+_WAIT_SECONDS = 60
+
+
+class AsyncTask(Connected):
+    """It runs in the daemon, whatever becomes of this process. `attempt` defaults to the one that is its result."""
+
+    def __init__(self, client: Client, fields: dict[str, Any]) -> None:
+        self._client, self.id = client, self._see(fields).id
+        self._path = f"/tasks/{self.id}"
+
+    def __repr__(self) -> str:
+        return f"<Task {self.id}>"
+
+    @classmethod
+    async def submit(cls, manifest: manifests.Source, **connection: Unpack[Connection]) -> Self:
+        """From a dict, or the path of a YAML or JSON file. A local repository and verify's files are uploaded."""
+        client = cls._connect(connection)
+        return cls(client, await manifests.submit(client, manifest))
+
+    @classmethod
+    async def check(cls, manifest: manifests.Source, **connection: Unpack[Connection]) -> dict[str, Any]:
+        """Raises as `submit` would, but submits nothing. Returns the manifest as the daemon reads it."""
+        return await manifests.check(cls._connect(connection), manifest)
+
+    @classmethod
+    async def get(cls, reference: str, **connection: Unpack[Connection]) -> Self:
+        """By id, by name (the newest), or by a unique id prefix of at least four characters."""
+        client = cls._connect(connection)
+        return cls(client, await client.call("GET", f"/tasks/{segment(reference)}"))
+
+    @classmethod
+    async def list(
+        cls,
+        labels: Mapping[str, str] | None = None,
+        *,
+        state: TaskState | Sequence[TaskState] = (),
+        **connection: Unpack[Connection],
+    ) -> Sequence[Self]:
+        """Newest first."""
+        client = cls._connect(connection)
+        query = {"label": tag_query(labels), "state": state, "limit": 1000}
+        return [cls(client, each) for each in await client.pages("/tasks", "tasks", query)]
+
+    async def info(self) -> TaskInfo:
+        return self._see(await self._client.call("GET", self._path))
+
+    async def wait(self, timeout: Duration | None = None) -> TaskInfo:
+        """Until it has ended, in whatever state. It goes on if this raises WaitTimeoutError."""
+        seconds = math.inf if timeout is None else parse_duration(timeout)
+        deadline = time.monotonic() + seconds
+
+        async def ask() -> TaskInfo:
+            wait = min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
+            return self._see(await self._client.send("GET", self._path, query={"wait": wait}))
+
+        while not (info := await self._client.persist(ask)).ended:
+            if time.monotonic() >= deadline:
+                raise WaitTimeoutError(f"Task {self.id} is still {info.state} after {format_duration(seconds)}.")
+        return info
+
+    async def logs(
+        self,
+        cursor: int = 0,
+        *,
+        follow: bool = True,
+        streams: Sequence[LogStream] = READABLE,
+        attempt: int | None = None,
+    ) -> AsyncGenerator[LogEntry, None]:
+        """In order, to the task's end unless `follow` is off. It carries on through a restart of the daemon."""
+        retries = Retries(self._client)
+        while True:
+            try:
+                query = {"cursor": cursor, "follow": follow, "stream": streams, "attempt": attempt}
+                async with aclosing(self._client.events(f"{self._path}/logs", query)) as events:
+                    async for event in events:
+                        retries.reset()
+                        if event.get("event") == "end":
+                            self._see(json.loads(event["data"]))
+                            return
+                        if "id" in event:
+                            yield _entry(cursor := int(event["id"]), json.loads(event["data"]))
+                raise Interrupted("the stream ended early")
+            except PASSING as error:
+                await retries.wait_or_raise(error)
+
+    async def events(self) -> Sequence[LogEntry]:
+        """What has happened to it so far. Each one's `label` is its type."""
+        return [entry async for entry in self.logs(follow=False, streams=["event"])]
+
+    async def cancel(self, reason: str | None = None) -> TaskInfo:
+        """It ends once its results are collected. One that is `failed_preserved` gives up its sandbox."""
+        return self._see(await self._client.call("POST", f"{self._path}/cancel", {"reason": reason}))
+
+    async def retry(self, *, from_checkpoint: bool = False, id: str | None = None) -> Self:
+        """A new task, from the same manifest and source."""
+        request = {"id": id or new_id(), "from_checkpoint": from_checkpoint}
+        return type(self)(self._client, await self._client.call("POST", f"{self._path}/retry", request))
+
+    async def collect(self) -> TaskInfo:
+        """For one whose results could not be collected: tries again, and waits for its end."""
+        await self._client.call("POST", f"{self._path}/collect")
+        return await self.wait()
+
+    async def remove(self) -> None:
+        """One that has ended, with its logs, its results and any sandbox that was kept. Works again."""
+        with contextlib.suppress(NotFoundError):
+            await self._client.call("DELETE", self._path)
+
+    async def artifacts(self, *, attempt: int | None = None) -> Sequence[Artifact]:
+        found = await self._client.call("GET", f"{self._path}/artifacts", query={"attempt": attempt})
+        return [from_json(Artifact, each) for each in found["artifacts"]]
+
+    async def artifact(self, path: str = PATCH, *, attempt: int | None = None) -> bytes:
+        return b"".join([data async for data in self.stream_artifact(path, attempt=attempt)])
+
+    async def stream_artifact(self, path: str, *, attempt: int | None = None) -> AsyncGenerator[bytes, None]:
+        """It resumes when interrupted, and raises DamagedError at its end if the checksum is wrong."""
+        import hashlib  # Not at the top: it would slow every command.
+
+        digest, offset, retries, expected = hashlib.sha256(), 0, Retries(self._client), None
+        while not expected or offset < expected.size:
+            try:
+                query = {"path": path, "attempt": attempt, "offset": offset}
+                target = f"{self._path}/artifacts/content"
+                with closing(await self._client.open("GET", target, None, query, {}, STREAM_SECONDS)) as reply:
+                    expected = expected or from_json(Artifact, json.loads(reply.header("Hutch-Artifact") or ""))
+                    while offset < expected.size:
+                        if not (data := await reply.read(min(CHUNK, expected.size - offset))):
+                            raise Interrupted("the stream ended early")
+                        digest.update(data)
+                        offset += len(data)
+                        retries.reset()
+                        yield data
+                    await reply.read_all()
+            except PASSING as error:
+                await retries.wait_or_raise(error)
+        if digest.hexdigest() != expected.sha256:
+            raise DamagedError(f"{path} of task {self.id} does not have the checksum that it was collected with.")
+
+    async def download(self, directory: str | os.PathLike[str], *, attempt: int | None = None) -> Sequence[Artifact]:
+        """Every artifact, each at its path below `directory`. No link that is already there is followed."""
+        found = await self.artifacts(attempt=attempt)
+        with local_errors(GuestError):
+            os.makedirs(directory, exist_ok=True)
+        for each in found:
+            unpacker = Unpacker(each.path.lstrip("/"), "", within=os.fspath(directory))
+            with closing(unpacker), local_errors(GuestError):
+                held = ENTRY.pack(FILE, each.mode, time.time_ns(), each.size, 0)
+                # The last piece is held back, so that a file with a wrong checksum never appears.
+                async with aclosing(self.stream_artifact(each.path, attempt=attempt)) as pieces:
+                    async for data in pieces:
+                        await self._client.transport.offload(partial(unpacker.feed, held))
+                        held = data
+                await self._client.transport.offload(partial(unpacker.feed, held))
+                unpacker.finish()
+        return found
+
+    def _see(self, fields: dict[str, Any]) -> TaskInfo:
+        self.last_seen = task_from_json(fields)
+        return self.last_seen
+
+
+def _entry(cursor: int, fields: dict[str, Any]) -> LogEntry:
+    data = fields["text"].encode() if "text" in fields else binascii.a2b_base64(fields["base64"])
+    when = datetime.fromisoformat(fields["occurred_at"])
+    return LogEntry(cursor, when, fields["stream"], fields["attempt"], fields["label"], data)

@@ -1,0 +1,124 @@
+"""Turns an agent's stream of JSON lines into progress, and into something that a person can read."""
+
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from typing import Any
+
+from ...models.manifest import Agent
+from ...models.tasks import AttemptInfo
+from ..failure import Failure
+from ..retries import Circuit
+
+_LONGEST_LINE = 16 << 20
+_KEPT_TURNS = 256
+# Fresh input, cached input and output.
+Tokens = tuple[int, int, int]
+
+
+class Transcript(ABC):
+    """The guest may send anything. `provider` is unset while the log is being replayed."""
+
+    def __init__(self, agent: Agent, progress: AttemptInfo) -> None:
+        self.provider: Circuit | None = None
+        self.spoke = False
+        self._agent, self._progress = agent, progress
+        progress.turns, progress.input_tokens, progress.output_tokens, progress.cost = 0, 0, 0, None
+        self._source, self._line = 0, bytearray()
+        self._cached_tokens = 0
+        self._recent: dict[str, Tokens] = {}
+        self._finished, self._failure = False, list[Failure]()
+
+    def feed(self, source: int, data: bytes) -> bytes:
+        """Returns what there is to tell."""
+        if source != self._source:  # It has gone back to a checkpoint.
+            self._source, self._line, self._finished, self._failure = source, bytearray(), False, []
+        *ends, rest = data.split(b"\n")
+        told = []
+        for end in ends:
+            line, self._line = self._line + end, bytearray()
+            told.append(self._take(bytes(line)))
+        if len(self._line) < _LONGEST_LINE:
+            self._line += rest
+        return "".join(f"{text}\n" for text in told if text).encode(errors="replace")
+
+    def excess(self) -> Failure | None:
+        agent, progress = self._agent, self._progress
+        if agent.max_turns and progress.turns > agent.max_turns:
+            return self._out_of_turns()
+        if agent.max_cost and (progress.cost or 0) > agent.max_cost:
+            return self._out_of_money()
+        return None
+
+    def failure(self, exit_code: int | None) -> Failure | None:
+        """What it has said of its own end."""
+        if failure := self.excess() or next(iter(self._failure), None):
+            return failure
+        return None if self._finished or exit_code else Failure("agent", "The agent ended without a result.")
+
+    @abstractmethod
+    def _read(self, event: dict[str, Any]) -> str | None: ...
+
+    def _take(self, line: bytes) -> str | None:
+        try:
+            event = json.loads(line)
+        except (ValueError, RecursionError):
+            return line[:2000].decode(errors="replace").strip()
+        self.spoke = True
+        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+            return self._read(event)
+        return None
+
+    def _out_of_turns(self) -> Failure:
+        return Failure("max_turns", f"The agent reached its limit of {self._agent.max_turns} turns.")
+
+    def _out_of_money(self) -> Failure:
+        return Failure("max_cost", f"The agent reached its limit of ${self._agent.max_cost or 0:g}.")
+
+    def _count(self, reply: object, tokens: Tokens, is_turn: bool = True) -> None:
+        """A reply of the model's may be reported several times, each with more of its tokens."""
+        before = self._recent.pop(key := str(reply)[:100], None)
+        self._progress.turns += is_turn and before is None
+        fresh, cached, output = (max(new - old, 0) for new, old in zip(tokens, before or (0, 0, 0), strict=True))
+        self._recent[key] = tuple(map(max, tokens, before or tokens))  # type: ignore[assignment]
+        if len(self._recent) > _KEPT_TURNS:
+            del self._recent[next(iter(self._recent))]
+        self._add((fresh, cached, output))
+        if self.provider:
+            self.provider.succeeded()
+
+    def _reach(self, totals: Tokens) -> None:
+        """The agent's own totals leave out the work that a lost sandbox undid, so they lower nothing."""
+        progress = self._progress
+        counted = progress.input_tokens - self._cached_tokens, self._cached_tokens, progress.output_tokens
+        fresh, cached, output = (max(total - own, 0) for total, own in zip(totals, counted, strict=True))
+        self._add((fresh, cached, output))
+
+    def _add(self, tokens: Tokens) -> None:
+        progress = self._progress
+        progress.input_tokens += tokens[0] + tokens[1]
+        progress.output_tokens += tokens[2]
+        self._cached_tokens += tokens[1]
+        if prices := self._agent.prices:
+            cached_price = prices.input if prices.cached_input is None else prices.cached_input
+            fresh = progress.input_tokens - self._cached_tokens
+            millionths = (
+                fresh * prices.input + self._cached_tokens * cached_price + progress.output_tokens * prices.output
+            )
+            progress.cost = round(millionths / 1e6, 6)
+
+    def _use(self, tool: object, detail: object) -> str:
+        self._progress.tool = brief(tool, 50)
+        return f"> {self._progress.tool}: {brief(detail, 200)}"
+
+    def _rate_limited(self, for_good: bool = False) -> None:
+        if self.provider:
+            self.provider.failed(for_good)
+
+
+def brief(text: object, longest: int) -> str:
+    return " ".join(str(text)[: 2 * longest].split())[:longest].encode(errors="replace").decode()
+
+
+def number(value: Any) -> int:
+    return min(max(int(value or 0), 0), 1 << 40)

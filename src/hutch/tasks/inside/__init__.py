@@ -1,0 +1,1 @@
+"""Scripts that run in sandboxes. Those in Python have the standard library alone."""

@@ -1,0 +1,108 @@
+"""The parts of the task service, put together, and what callers can do to a task."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+from ..home import Home
+from ..host.keyring import Keyring
+from ..models.errors import ConflictError
+from ..sandboxes.service import Sandboxes
+from . import retention
+from .engine import Engine
+from .facilities import Facilities
+from .fleet import Fleet
+from .registry import Registry
+from .scheduler import Scheduler
+from .submission import Submissions
+from .task import WHOLE_TASK, Task, now
+
+
+class Tasks:
+    def __init__(self, home: Home, sandboxes: Sandboxes) -> None:
+        home.tasks.mkdir(0o700, exist_ok=True)
+        self.facilities = facilities = Facilities(home.tasks, sandboxes, Keyring(home.key))
+        self.registry = Registry(facilities)
+        self._engine = Engine(home.workflows, facilities, self.registry)
+        self.scheduler = Scheduler(facilities, self.registry, self._engine)
+        self.submissions = Submissions(facilities, self.registry, self.scheduler)
+        self.followers_dropped = 0
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["Tasks"]:
+        """Takes over from the last daemon, and leaves every task as it stands for the next."""
+        background = self.facilities.background
+        await self.registry.load()
+        loops = [
+            background.start(self.scheduler.keep_admitting()),
+            background.start(self._engine.keep_running()),
+            background.start(retention.keep_pruning(self.facilities, self.registry)),
+        ]
+        try:
+            yield self
+        finally:
+            for loop in loops:
+                loop.cancel()
+            await self._engine.close()
+            await background.close()
+
+    async def cancel(self, task: Task, reason: str | None) -> None:
+        """Works in any state, and again. It returns once that is durable, which is before the task has ended."""
+        if task.info.state == "failed_preserved":
+            async with task.releasing:
+                if task.info.state == "failed_preserved":
+                    return await self.facilities.background.finish(retention.release(task))
+        if not task.info.ended:
+            why = f"It was cancelled: {reason}" if reason else "It was cancelled."
+            task.journal.verdicts.setdefault(WHOLE_TASK, ("cancelled", why))
+            # The agent stops even if there is no room to record why.
+            task.news.tell()
+            self.facilities.changed.set()
+            await task.try_to_save()
+        return None
+
+    async def collect(self, task: Task) -> None:
+        """Goes on from where collecting failed. Asking again does no harm."""
+        await self.facilities.background.finish(self._collect(task))
+
+    async def remove(self, task: Task) -> None:
+        await self.facilities.background.finish(self._remove(task))
+
+    async def _collect(self, task: Task) -> None:
+        info = task.info
+        if info.failure != "collection":
+            return
+        async with task.taken_from_workflow(), task.releasing:
+            if not info.ended_at:
+                return
+            if info.state != "failed_preserved" and not Fleet(task).checkpoints():
+                raise ConflictError(f"Task {info.id} has no sandbox left to collect from. Retry it.")
+            for attempt in info.attempts:
+                if attempt.uncollected and (sandbox := Fleet(task).find(attempt.number)) and sandbox.info.paused_by:
+                    await task.sandboxes.pauses.resume(sandbox)
+            task.journal.round += 1
+            await task.try_to_save(
+                state="completing",
+                attempts=[replace(attempt, uncollected=None) for attempt in info.attempts],
+                expires_at=info.expires_at and info.expires_at + (now() - info.ended_at),
+                **dict.fromkeys(("ended_at", "failure", "error", "attempt", "webhook")),
+            )
+            self.registry.watch(task)
+            self._engine.start(task)
+
+    async def _remove(self, task: Task) -> None:
+        info = task.info
+        for other in self.registry:
+            waiting = other.info.state in ("pending", "staging") and other.info.project == info.project
+            if waiting and info.id in other.journal.needs:
+                raise ConflictError(f"Task {other.info.id} depends on {info.id}, and has not started.")
+        if info.ended:
+            async with task.taken_from_workflow():
+                if info.ended:
+                    await retention.release(task)
+                    await task.sandboxes.snapshots.delete(Fleet(task).checkpoints())
+                    await self.registry.erase(task)
+                    return await asyncio.to_thread(shutil.rmtree, task.directory, ignore_errors=True)
+        raise ConflictError(f"Task {info.id} is still {info.state}. Cancel it first.")

@@ -1,0 +1,241 @@
+"""Checks a task against what the daemon has, and makes it durable."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..host.durable import flush
+from ..host.rates import RateLimit
+from ..images import base
+from ..models.access import READ_ONLY, check_apart
+from ..models.errors import ConflictError, HostError, HostFullError, HutchError, InvalidError, disk_full
+from ..models.manifest import Manifest, RetryTask, Uploaded
+from ..models.tasks import TaskInfo
+from ..store import tasks as stored
+from .agents.adapters import adapter_for
+from .facilities import Facilities
+from .fleet import Fleet
+from .reading import Mistake, line_of, read_manifest
+from .registry import Registry
+from .scheduler import Scheduler
+from .staging import share
+from .task import Journal, Task, columns_of, now
+
+# Fills in a new task's directory, info and journal.
+Furnish = Callable[[Path, TaskInfo, Journal], None]
+
+
+class Submissions:
+    def __init__(self, facilities: Facilities, registry: Registry, scheduler: Scheduler) -> None:
+        self._facilities, self._registry, self._scheduler = facilities, registry, scheduler
+        self._sandboxes, self._settings = facilities.sandboxes, facilities.settings
+        self._rate = RateLimit(self._settings.submissions_per_second, "tasks")
+        self._turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = weakref.WeakValueDictionary()
+        self._arriving = 0
+
+    async def check(self, project: str, text: bytes) -> Manifest:
+        """All that can be told before its files are uploaded."""
+        manifest = await _read(text)
+        if not (manifest.metadata.id and await self._registry.get(project, manifest.metadata.id)):
+            with _naming_the_line(text):
+                await self._check(project, manifest)
+        return manifest
+
+    async def submit(self, project: str, text: bytes, key: str | None) -> tuple[Task, bool]:
+        """The task, and whether it is new. Without an id in the manifest, a `key` stands for one."""
+        self._rate.spend(project)
+        manifest = await _read(text)
+        id = manifest.metadata.id or (_digest(project, key)[:16] if key else secrets.token_hex(8))
+
+        def take_uploads(directory: Path, *_: object) -> None:
+            for name, upload in uploads.items():
+                self._sandboxes.builds.uploads.take(project, upload, directory / name)
+
+        with _naming_the_line(text):
+            uploads = _uploads(manifest)
+            return await self._add(project, id, manifest, _fingerprint(manifest), take_uploads)
+
+    async def retry(self, old: Task, request: RetryTask) -> tuple[Task, bool]:
+        self._rate.spend(project := old.info.project)
+        if not old.info.ended:
+            raise ConflictError(f"Task {old.info.id} is still {old.info.state}. Cancel it first.")
+        given, repository, verify = old.manifest.as_given(), old.manifest.repository, old.manifest.verify
+        if old.info.pruned_at and _uploads(old.manifest):
+            raise ConflictError(f"Task {old.info.id} is past its retention, and its uploads are gone. Submit it again.")
+        checkpoints = Fleet(old).checkpoints(old.info.attempt or 1)[:1] if request.from_checkpoint else []
+        if request.from_checkpoint and not checkpoints:
+            raise ConflictError(f"Task {old.info.id} has no checkpoint. Retry it from the beginning.")
+        given["depends_on"] = [await self._latest(project, id) for id in old.manifest.depends_on]
+        if repository and repository.from_task:
+            given["repository"]["from_task"] = await self._latest(project, repository.from_task)
+        if old.info.state == "failed_preserved":  # Its sandbox still has the name.
+            given.get("sandbox", {}).pop("name", None)
+        manifest = Manifest.model_validate(given | ({"attempts": 1} if checkpoints else {}))
+
+        def carry_over(directory: Path, info: TaskInfo, journal: Journal) -> None:
+            names = [old.source.name, *(f"verify-{number}" for number in range(len(verify.files) if verify else 0))]
+            share(old.directory, directory, names[bool(repository and repository.from_task) :])
+            info.retry_of, info.commit = old.info.id, old.info.commit
+            if checkpoints:
+                info.user, info.workspace, journal.checkpoint = (
+                    old.info.user,
+                    old.info.workspace,
+                    checkpoints[0].info.id,
+                )
+                for name in ("prefix", "image", "home", "has_baseline"):
+                    setattr(journal, name, getattr(old.journal, name))
+
+        mark = _digest(old.uid, request.from_checkpoint)
+        task, new = await self._add(project, request.id or secrets.token_hex(8), manifest, mark, carry_over)
+        await old.try_to_save(retried_as=task.info.id)
+        return task, new
+
+    async def _latest(self, project: str, id: str) -> str:
+        """A task that did not complete, but has been retried since, is stood in for by that."""
+        task = await self._registry.get(project, id)
+        while task and task.info.state != "completed" and task.info.retried_as:
+            if not (later := await self._registry.get(project, task.info.retried_as)):
+                break
+            if later.info.created_at <= task.info.created_at:
+                break
+            task = later
+        return task.info.id if task else id
+
+    async def _add(self, project: str, id: str, manifest: Manifest, mark: str, furnish: Furnish) -> tuple[Task, bool]:
+        async def add() -> tuple[Task, bool]:
+            async with self._turns.setdefault((project, id), asyncio.Lock()):
+                if existing := await self._registry.get(project, id):
+                    if existing.fingerprint != mark:
+                        raise ConflictError(f"Task {id} already exists, with another manifest.")
+                    return existing, False
+                await self._check(project, manifest)
+                with self._admitted():
+                    return await self._store(project, id, manifest, mark, furnish), True
+
+        return await self._facilities.background.finish(add())
+
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[None]:
+        if len(self._scheduler.queued()) + self._arriving >= self._settings.queue:
+            raise HostFullError(f"The queue is at its limit of {self._settings.queue} tasks. Try again later.")
+        if self._sandboxes.capacity.disk_spare() <= 0:
+            raise disk_full()
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+
+    async def _store(self, project: str, id: str, manifest: Manifest, mark: str, furnish: Furnish) -> Task:
+        facilities, uid, about = self._facilities, secrets.token_hex(12), manifest.metadata
+        info = TaskInfo(id, about.name, project, facilities.node, "pending", manifest.agent.kind, about.labels, now())
+        journal, directory = Journal(prefix=uid, needs=list(_needs(manifest))), facilities.directory / uid
+        try:
+            try:
+                directory.mkdir(0o700)
+                furnish(directory, info, journal)
+                if kept := list(directory.iterdir()):
+                    await asyncio.to_thread(lambda: list(map(flush, [*kept, directory, directory.parent])))
+            except OSError as error:
+                raise HostError(f"The task's files cannot be stored: {error}") from None
+            sealed = facilities.keyring.seal(json.dumps(manifest.as_given()), uid)
+            identity = uid, id, project, facilities.node, about.name, about.labels, sealed, mark
+            record = stored.TaskRecord(*identity, **columns_of(info, journal, facilities))
+            await facilities.database.run(stored.insert, record)
+        except BaseException:
+            shutil.rmtree(directory, ignore_errors=True)
+            raise
+        facilities.changed.set()
+        return self._registry.task_of(record)
+
+    async def _check(self, project: str, manifest: Manifest) -> None:
+        sandboxes, asked, repository = self._sandboxes, manifest.sandbox, manifest.repository
+        with _blaming("sandbox.runtime"):
+            sandboxes.workshop.check_runtime(asked.runtime)
+        with _blaming("sandbox.snapshot" if asked.snapshot else "sandbox.image"):
+            if asked.snapshot and manifest.agent.kind != "command":
+                raise InvalidError("an agent's CLI can be added only to an image. Make one with `hutch snapshot save`")
+            if asked.snapshot:
+                sandboxes.snapshots.find(project, asked.snapshot)
+            else:
+                sandboxes.images.find(project, asked.image or base.NAME)
+        names = adapter_for(manifest.agent).secrets(sandboxes.secrets, project, asked)
+        with _blaming("sandbox.secrets"):
+            sandboxes.lifecycle.access.check_secrets(project, names, asked.env)
+        with _blaming("repository.secret"):
+            sandboxes.secrets.check_usable(project, [repository.secret] if repository and repository.secret else [])
+        with _blaming("sandbox.volumes"):
+            check_apart([*asked.volumes, *asked.mounts])
+            for volume in asked.volumes.values():
+                sandboxes.volumes.find(project, volume.removesuffix(READ_ONLY))
+                if manifest.attempts > 1 and not volume.endswith(READ_ONLY):
+                    raise InvalidError(f"a volume has one writer, so several attempts can share only {volume}:ro")
+        for id, place in _needs(manifest).items():
+            if not await self._registry.get(project, id):
+                raise Mistake(place, f"There is no task with the id {id!r}. Submit that one first.")
+
+
+async def _read(text: bytes) -> Manifest:
+    return read_manifest(text) if len(text) < 4096 else await asyncio.to_thread(read_manifest, text)
+
+
+def _needs(manifest: Manifest) -> dict[str, str]:
+    """The tasks that it has to wait for, and where it says so."""
+    parent = manifest.repository and manifest.repository.from_task
+    return dict.fromkeys(manifest.depends_on, "depends_on") | ({parent: "repository.from_task"} if parent else {})
+
+
+def _uploads(manifest: Manifest) -> dict[str, str]:
+    """By the name that each has in the task's directory."""
+    repository, files = manifest.repository, manifest.verify.files if manifest.verify else {}
+    advice = "the daemon reads no local path. `hutch task` and the SDK upload it"
+    found = {}
+    for number, content in enumerate(files.values() if isinstance(files, dict) else [Uploaded(local=p) for p in files]):
+        if isinstance(content, Uploaded):
+            if not content.upload:
+                raise Mistake("verify.files", advice)
+            found[f"verify-{number}"] = content.upload
+    if repository and repository.url and not repository.remote:
+        if not repository.upload:
+            raise Mistake("repository.url", advice)
+        found["source"] = repository.upload
+    return found
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """What is only a default is left out, so that a release which adds a field changes none."""
+
+    def without_uploads(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: without_uploads(each) for key, each in value.items() if key != "upload"}
+
+    fields = manifest.model_dump(exclude_defaults=True)
+    return _digest(fields | {name: without_uploads(fields.get(name)) for name in ("repository", "verify")})
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except HutchError as error:
+        raise Mistake(place, error) from None
+
+
+@contextlib.contextmanager
+def _naming_the_line(text: bytes) -> Iterator[None]:
+    try:
+        yield
+    except Mistake as mistake:
+        raise InvalidError(f"{line_of(text, mistake.place)}{mistake}") from None
