@@ -31,6 +31,8 @@ _FLAGS = (
     *("--vfs-cache-mode=writes", "--vfs-write-back=200ms", "--vfs-cache-max-age=1ms", "--vfs-cache-poll-interval=1s"),
     # Or it would take an encrypted bucket's ETags for corruption, and delete the file. The host drops the header.
     "--s3-server-side-encryption=aws:kms",
+    # Or it would look at a file that it has just sent, and delete what somebody else had put there meanwhile.
+    "--s3-no-head",
     # Or it would read the table of mounts, which waits for its own if a program is already using that.
     "--allow-non-empty",
 )
@@ -55,6 +57,7 @@ class Mount:
         self._cache = f"/proc/self/fd/{private}/bucket-{id}"
         self._gone, self.last_error = threading.Event(), ""
         self._failed_at: dict[str, float] = {}
+        self._hurrying: list[threading.Thread] = []
 
     def check(self) -> None:
         """Lists it, since a mount would say no more of wrong keys than that there was an error."""
@@ -113,6 +116,9 @@ class Mount:
                 raise Refusal("conflict", f"rclone did not start. {self.last_error}")
 
     def stop(self, force: bool) -> None:
+        until = clock.now() + _STALL_SECONDS * (not force)
+        for thread in self._hurrying:  # Each has a file open.
+            thread.join(max(until - clock.now(), 0))
         try:
             libc.call("umount2", self.path, _DETACH * force)
         except OSError as error:
@@ -159,7 +165,8 @@ class Mount:
                 return
             elif now - retried_at > _RETRY_SECONDS:
                 retried_at = now
-                threading.Thread(target=_hurry, args=[list(awaited)[:_NAMED]], daemon=True).start()
+                (thread := threading.Thread(target=_hurry, args=[list(awaited)[:_NAMED]], daemon=True)).start()
+                self._hurrying = [*filter(threading.Thread.is_alive, self._hurrying), thread]
             time.sleep(0.05)
 
     def await_empty_cache(self) -> None:
