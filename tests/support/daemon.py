@@ -101,7 +101,18 @@ class Daemon:
         nsenter = ["nsenter", f"--net={self.home}/network"]
         return subprocess.run([*nsenter, *command], capture_output=True, text=True, check=True, env=self.env).stdout
 
+    def remove_tasks(self):
+        while tasks := self.http.get("/tasks").json()["tasks"]:
+            for task in tasks:
+                self.http.post(f"/tasks/{task['id']}/cancel").raise_for_status()
+            for task in tasks:
+                self.http.get(f"/tasks/{task['id']}", params={"wait": 50})
+                self.http.delete(f"/tasks/{task['id']}").raise_for_status()
+
     def destroy_all(self):
+        self.remove_tasks()
+        left = [each for each in self.http.get("/sandboxes").json()["sandboxes"] if "task-role" in each["tags"]]
+        assert not left, "tasks left sandboxes"
         while sandboxes := self.http.get("/sandboxes").json()["sandboxes"]:
             for sandbox in sandboxes:
                 self.http.delete(f"/sandboxes/{sandbox['id']}", params={"force": True}).raise_for_status()
@@ -124,6 +135,8 @@ class Daemon:
         kept = {each["id"] for each in self.http.get("/snapshots", params={"limit": 1000}).json()["snapshots"]}
         others = [path.name for path in self.home.glob("snapshots/*") if path.name not in kept]
         drafts = [path.name for path in self.home.glob("parts/.*")]
+        if not self.http.get("/tasks").json()["tasks"]:
+            drafts += [path.name for path in self.home.glob("tasks/*")]
         volumes = {f"{each['id']}.ext4" for each in self.http.get("/volumes").json()["volumes"]}
         drafts += [path.name for path in self.home.glob("volumes/*") if path.name not in volumes]
         return drafts + (others if len(others) != self.status()["paused"] else [])

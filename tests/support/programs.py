@@ -1,13 +1,15 @@
 """Real programs that tests run beside the daemon. Each is unpacked into the cache, as installing starts services."""
 
 import contextlib
+import json
 import shutil
 import subprocess
+import urllib.request
 
 from hutch.home import cache_directory
 from hutch.host import packages
 from hutch.host.cache import Cache, content_key
-from hutch.host.config import Setup
+from hutch.host.config import Setup, Tasks
 from hutch.images.base import base_image
 
 
@@ -45,3 +47,13 @@ def running(command, log, **options):
             yield server
         finally:
             server.kill()
+
+
+def from_npm(package, version):
+    """A directory with the package's `tarball`, and its `version.json` as the registry gave it."""
+
+    def download(out):
+        urllib.request.urlretrieve(f"{Tasks().npm_registry}/{package}/{version}", out / "version.json")
+        urllib.request.urlretrieve(json.loads((out / "version.json").read_text())["dist"]["tarball"], out / "tarball")
+
+    return Cache(cache_directory()).entry(f"tests-npm-{content_key(package, version)}", download)

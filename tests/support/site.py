@@ -8,6 +8,9 @@ from aiohttp import WSMsgType, web
 
 from hutch.network.authority import Authority, new_authority
 
+from .forge import Forge
+from .models import Model
+
 UNTRUSTED = "untrusted.example.com"
 
 
@@ -21,7 +24,10 @@ class Site:
         app = web.Application(middlewares=[self._noting], client_max_size=1 << 30)
         for handler in (self.hello, self.mirror, self.trickle, self.upload, self.socket, self.zeros):
             app.router.add_route("*", f"/{handler.__name__}", handler)
-        app.router.add_static("/files", directory, show_index=True)
+        self.forge, self.model = Forge(directory.with_name("git")), Model()
+        self.forge.add_routes(app.router)
+        self.model.add_routes(app.router)
+        app.router.add_static("/files", directory, show_index=True, follow_symlinks=True)
         app.router.add_static("/private", directory)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
 

@@ -1,0 +1,101 @@
+import hashlib
+import os
+
+import pytest
+from support.daemon import eventually
+from support.tasks import GATE, events, let_go, outcome, output, run, sandbox_of, submit, until_output
+
+from hutch import DamagedError, FileError, HostFullError, NotFoundError, Sandbox
+
+MAKE = """
+mkdir -p reports/deep /tmp/out .git; echo a >reports/a.xml; echo b >reports/deep/.b; echo c >/tmp/out/c; echo d >d.xml
+echo no >.git/no.xml; echo own >changes.patch; chmod 4755 d.xml; ln -s /etc/shadow reports/link; ln -s / reports/root
+"""
+
+
+def test_artifacts_keep_their_paths_and_have_checksums(daemon, tmp_path):
+    patterns = ["reports/**", "**/*.xml", "/tmp/out", "*.patch", "absent/*"]
+    task = run(f"{MAKE} exit 1", lifecycle={"artifact_patterns": patterns})
+    listed = task.download(tmp_path / "out")
+    paths = ["changes.patch", "/tmp/out/c", "/workspace/changes.patch", "d.xml", "reports/a.xml", "reports/deep/.b"]
+    assert [each.path for each in listed] == paths
+    for each in listed:
+        assert hashlib.sha256((tmp_path / "out" / each.path.lstrip("/")).read_bytes()).hexdigest() == each.sha256
+    assert ((tmp_path / "out/d.xml").stat().st_mode & 0o7777, task.artifact("reports/deep/.b")) == (0o755, b"b\n")
+    assert events(task, "warning") == ["No file matches absent/*"]
+    assert daemon.http.get(f"/tasks/{task.id}/artifacts/content?path=d.xml&offset=1").content == b"\n"
+    with pytest.raises(NotFoundError):
+        task.artifact("../log")
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/reports").symlink_to(tmp_path)
+    with pytest.raises(FileError):
+        task.download(tmp_path / "linked")
+    (pack,) = daemon.home.glob("tasks/*/files-1.pack")
+    pack.write_bytes(pack.read_bytes().replace(b"a\n", b"z\n"))
+    with pytest.raises(DamagedError):
+        task.download(tmp_path / "damaged")
+    assert not (tmp_path / "damaged/reports/a.xml").exists()
+
+
+@pytest.mark.slow
+def test_collecting_and_downloading_resume_after_a_crash(daemon_with):
+    daemon = daemon_with('max_artifacts = "500M"')
+    make = (
+        "head -c 1M /dev/urandom >/tmp/1; for i in $(seq 400); do cat /tmp/1; done >/tmp/big; truncate -s 1G /tmp/huge"
+    )
+    task = submit(f"{make}; sha256sum </tmp/big", lifecycle={"artifact_patterns": ["/tmp/big", "/tmp/huge"]})
+    eventually(lambda: [pack for pack in daemon.home.glob("tasks/*/files-1.pack") if pack.stat().st_size], 60)
+    daemon.restart()
+    assert outcome(task) == ("completed", None)
+    _, big, huge = task.artifacts()
+    assert (big.sha256, big.error, huge.size) == (output(task).split()[0], None, 0)
+    assert huge.error == "Its 1G are over the limit of 500M."
+    assert next(daemon.home.glob("tasks/*/files-1.pack")).stat().st_size == 400 << 20
+    pieces = task.stream_artifact("/tmp/big")
+    first = next(pieces)
+    daemon.restart()
+    assert len(first) + sum(map(len, pieces)) == 400 << 20
+
+
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(own_daemon, small_host_disk):
+    own_daemon('[pool]\nsize = 0\nspares = 0\n[capacity]\ndisk_reserve = "200M"\n', small_host_disk)
+    patterns = {"artifact_patterns": "/tmp/*"}
+    task = submit(
+        f"echo x >a; echo small >/tmp/small; truncate -s 200M /tmp/big; echo up; {GATE}",
+        lifecycle=patterns,
+        verify="true",
+    )
+    until_output(task, "up")
+    room = os.statvfs(small_host_disk)
+    with (filler := small_host_disk / "filler").open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, room.f_bavail * room.f_frsize - (300 << 20))
+    let_go(task)
+    assert (outcome(task), task.last_seen.exit_code) == (("failed_preserved", "collection"), 0)
+    found = {each.path: each for each in task.artifacts()}
+    assert (task.artifact("/tmp/small"), task.artifact().endswith(b"+x\n")) == (b"small\n", True)
+    assert 0 < found["/tmp/big"].size < 200 << 20
+    assert "disk is full" in found["/tmp/big"].error
+    with filler.open("ab") as file:
+        os.posix_fallocate(file.fileno(), file.tell(), 20 << 20)
+    with pytest.raises(HostFullError):
+        submit("true")
+    filler.unlink()
+    assert (task.collect().state, task.last_seen.error, Sandbox.list()) == ("completed", None, [])
+    assert task.artifact("/tmp/big") == bytes(200 << 20)
+
+
+@pytest.mark.slow
+def test_retention_leaves_the_record_and_the_patch(daemon_with):
+    daemon = daemon_with("retention.failed = 2")
+    lifecycle = {"failure_action": "preserve", "artifact_patterns": "a"}
+    failed, completed = run("echo x >a; false", lifecycle=lifecycle), run("echo x >a", lifecycle=lifecycle)
+    assert sandbox_of(failed).last_seen.state == "paused"
+    eventually(lambda: failed.info().pruned_at)
+    assert (failed.last_seen.state, Sandbox.list(), failed.artifact()) == ("failed", [], completed.artifact())
+    assert ([len(task.artifacts()) for task in (failed, completed)], len(list(daemon.home.glob("tasks/*/log")))) == (
+        [1, 2],
+        1,
+    )
+    with pytest.raises(NotFoundError, match="past its retention"):
+        failed.events()
