@@ -1,9 +1,9 @@
 import contextlib
-import subprocess
 
 import pytest
 from hypothesis import settings
 from support.daemon import Daemon
+from support.disks import small_disk
 from support.world import World
 
 from hutch import Sandbox
@@ -68,10 +68,5 @@ def sandbox(daemon):
 @pytest.fixture
 def small_host_disk(tmp_path):
     """It has about 850M left once a home has its own copy of the base image."""
-    image, mount = tmp_path / "image", tmp_path / "m"
-    mount.mkdir()
-    subprocess.run(["mkfs.ext4", "-q", "-m0", image, "1300M"], check=True)
-    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
-    yield mount
-    subprocess.run(["umount", "--lazy", mount], check=True)
-    image.unlink()
+    with small_disk(tmp_path, "1300M") as mount:
+        yield mount

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import os
 import subprocess
 
@@ -77,8 +78,9 @@ class Forge:
         head, _, content = done.stdout.partition(b"\r\n\r\n")
         headers = dict(line.split(": ", 1) for line in head.decode().splitlines())
         response = web.StreamResponse(status=int(headers.pop("Status", "200")[:3]), headers=headers)
-        await response.prepare(request)
-        await response.write(content[: len(content) // 2] if mood == "cut" else content)
-        if mood == "cut":
-            request.transport.abort()
+        with contextlib.suppress(ConnectionError):  # Its client has been ended.
+            await response.prepare(request)
+            await response.write(content[: len(content) // 2] if mood == "cut" else content)
+            if mood == "cut" and request.transport:
+                request.transport.abort()
         return response

@@ -8,7 +8,7 @@ QUICK = """
 [tasks.retries]
 git.first = 0.05
 provision.first = 0.05
-reach.first = 0.05
+reach = {attempts = 2, first = 0.05}
 artifacts.first = 0.05
 storage.first = 0.1
 webhook.first = 0.05

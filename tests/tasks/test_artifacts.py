@@ -1,8 +1,8 @@
 import hashlib
-import os
 
 import pytest
 from support.daemon import eventually
+from support.disks import filled
 from support.tasks import GATE, events, let_go, outcome, output, run, sandbox_of, submit, until_output
 
 from hutch import DamagedError, FileError, HostFullError, NotFoundError, Sandbox
@@ -40,9 +40,7 @@ def test_artifacts_keep_their_paths_and_have_checksums(daemon, tmp_path):
 @pytest.mark.slow
 def test_collecting_and_downloading_resume_after_a_crash(daemon_with):
     daemon = daemon_with('max_artifacts = "500M"')
-    make = (
-        "head -c 1M /dev/urandom >/tmp/1; for i in $(seq 400); do cat /tmp/1; done >/tmp/big; truncate -s 1G /tmp/huge"
-    )
+    make = "seq 99999 >/tmp/big; truncate -s 200M /tmp/big; seq 9 >>/tmp/big; truncate -s 1G /tmp/huge"
     task = submit(f"{make}; sha256sum </tmp/big", lifecycle={"artifact_patterns": ["/tmp/big", "/tmp/huge"]})
     eventually(lambda: [pack for pack in daemon.home.glob("tasks/*/files-1.pack") if pack.stat().st_size], 60)
     daemon.restart()
@@ -50,11 +48,11 @@ def test_collecting_and_downloading_resume_after_a_crash(daemon_with):
     _, big, huge = task.artifacts()
     assert (big.sha256, big.error, huge.size) == (output(task).split()[0], None, 0)
     assert huge.error == "Its 1G are over the limit of 500M."
-    assert next(daemon.home.glob("tasks/*/files-1.pack")).stat().st_size == 400 << 20
+    assert next(daemon.home.glob("tasks/*/files-1.pack")).stat().st_size == (200 << 20) + 18
     pieces = task.stream_artifact("/tmp/big")
     first = next(pieces)
     daemon.restart()
-    assert len(first) + sum(map(len, pieces)) == 400 << 20
+    assert len(first) + sum(map(len, pieces)) == (200 << 20) + 18
 
 
 @pytest.mark.slow
@@ -67,20 +65,15 @@ def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(own_daemon, small_
         verify="true",
     )
     until_output(task, "up")
-    room = os.statvfs(small_host_disk)
-    with (filler := small_host_disk / "filler").open("wb") as file:
-        os.posix_fallocate(file.fileno(), 0, room.f_bavail * room.f_frsize - (300 << 20))
-    let_go(task)
-    assert (outcome(task), task.last_seen.exit_code) == (("failed_preserved", "collection"), 0)
-    found = {each.path: each for each in task.artifacts()}
-    assert (task.artifact("/tmp/small"), task.artifact().endswith(b"+x\n")) == (b"small\n", True)
-    assert 0 < found["/tmp/big"].size < 200 << 20
-    assert "disk is full" in found["/tmp/big"].error
-    with filler.open("ab") as file:
-        os.posix_fallocate(file.fileno(), file.tell(), 20 << 20)
-    with pytest.raises(HostFullError):
-        submit("true")
-    filler.unlink()
+    with filled(small_host_disk, leaving=300 << 20):
+        let_go(task)
+        assert (outcome(task), task.last_seen.exit_code) == (("failed_preserved", "collection"), 0)
+        found = {each.path: each for each in task.artifacts()}
+        assert (task.artifact("/tmp/small"), task.artifact().endswith(b"+x\n")) == (b"small\n", True)
+        assert 0 < found["/tmp/big"].size < 200 << 20
+        assert "disk is full" in found["/tmp/big"].error
+        with filled(small_host_disk, leaving=150 << 20), pytest.raises(HostFullError):
+            submit("true")
     assert (task.collect().state, task.last_seen.error, Sandbox.list()) == ("completed", None, [])
     assert task.artifact("/tmp/big") == bytes(200 << 20)
 

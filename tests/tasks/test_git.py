@@ -36,7 +36,7 @@ def test_what_cannot_succeed_is_not_tried_again(daemon, forge):
         ({"url": forge.url("open"), "commit": "a" * 40}, "the commit was not found"),
         ({"url": forge.url("private-a")}, "needs `repository.secret`"),
         ({"url": forge.url("private-a"), "secret": "WRONG"}, "Authentication failed"),
-        ({"url": forge.url("open", "lan.example.net")}, "Refused: lan.example.net"),
+        ({"url": forge.url("open", "lan.example.net")}, "10.9.0.10 is a private address"),
     ]
     for task, message in [(submit("true", repository=repository), message) for repository, message in cases]:
         assert (outcome(task), events(task, "retry")) == (("failed", "staging"), [])

@@ -16,7 +16,8 @@ def test_every_follower_gets_every_byte_in_order_and_can_resume(daemon):
     assert all(other == entries for other in others)
     printed = {name: b"".join(e.data for e in entries if e.stream == name) for name in ("stdout", "stderr")}
     assert printed == {"stdout": b"".join(b"%d\n" % n for n in range(1, 50001)) + b"end\n", "stderr": b"\xff\0"}
-    assert list(task.logs(cursor := entries[-4].cursor)) == entries[-3:]
+    cursor = entries[-4].cursor
+    assert list(task.logs(cursor)) == entries[-3:]
     reply = daemon.http.get(f"/tasks/{task.id}/logs", headers={"Last-Event-ID": str(cursor)})
     assert reply.headers["content-type"].startswith("text/event-stream")
     assert (reply.text.count("\nid: "), reply.text.count("\nevent: end\n")) == (3, 1)

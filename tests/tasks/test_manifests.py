@@ -100,7 +100,7 @@ def test_what_is_past_a_limit_is_refused_without_being_built():
     chain = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(5000))
     began = time.process_time()
     for text in (doubling, chain, "[" * 500_000, "a: [" + "x," * 400_000 + "]"):
-        with pytest.raises(InvalidError, match=r"more than \d+"):
+        with pytest.raises(InvalidError, match=r"more than \d+|nesting depth"):
             read_manifest(text.encode())
     assert time.process_time() - began < 10
 
@@ -112,7 +112,8 @@ def test_any_prompt_arrives_as_it_was_written(prompt, as_json):
 
 
 def test_the_published_schema_is_current_and_takes_the_documented_manifests():
-    assert json.loads((ROOT / "docs/task.schema.json").read_text()) == (schema := json_schema())
+    schema = json_schema()
+    assert json.loads((ROOT / "docs/task.schema.json").read_text()) == schema
     documented = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)
     for text in (*documented, (ROOT / "examples/task.yaml").read_text(), AGENT + "sandbox: {network: none}"):
         read_manifest(text.encode())

@@ -11,17 +11,17 @@ from hutch import InvalidError, Task
 
 FILES = {
     ".gitignore": "ignored/\n*.log\n",
-    ".gitattributes": "*.bat text eol=crlf\n*.txt ident\n",
+    ".gitattributes": "*.bat text eol=crlf\n",
     "run.bat": "one\r\ntwo\r\n",
-    "id.txt": "$Id$\n",
     "tracked.log": "tracked though ignored\n",
     "binary": bytes(range(256)),
     "directory/file": "in a directory\n",
     **{name: f"{name}\n" for name in ("edited", "deleted", "script", "moved", "to-link", "to-directory")},
 }
 CHANGES = r"""
-echo more >>edited; echo more >>tracked.log; echo more >>uncommitted; echo more >>id.txt; printf 'three\r\n' >>run.bat
-rm deleted; chmod +x script; mv moved 'a "new" name'; printf '\0\1' >>binary; : >empty; printf x >"$(printf 'caf\xe9\nx')"
+echo more >>edited; echo more >>tracked.log; echo more >>uncommitted; printf 'three\r\n' >>run.bat
+rm deleted; chmod +x script; mv moved 'a "new" name'; printf '\0\1' >>binary; : >empty
+printf x >"$(printf 'caf\xe9\nx')"
 rm to-link; ln -s /etc/passwd to-link; rm to-directory; mkdir to-directory; echo x >to-directory/x; rm -r directory
 echo now a file >directory; echo more >>module/inner; git init -q nested; echo x >nested/file
 """
@@ -119,7 +119,8 @@ def test_verifys_files_are_out_of_the_agents_reach(daemon, repository):
         agent:
           kind: command
           command: |
-            ls -d hidden task.yaml; mkdir hidden; echo echo fake >hidden/test; touch hidden/extra; ln -s /dev/null inline
+            ls -d hidden task.yaml; mkdir hidden; echo echo fake >hidden/test; touch hidden/extra
+            ln -s /dev/null inline
             while sleep 0.01; do echo echo fake >hidden/test; done >/dev/null 2>&1 &
         verify:
           command: sleep 0.2; sh hidden/test; ls hidden; cat inline

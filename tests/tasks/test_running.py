@@ -1,5 +1,4 @@
-import os
-import signal
+import json
 
 import pytest
 from support.daemon import eventually
@@ -101,10 +100,13 @@ def test_cancelling_in_any_state_leaks_nothing(daemon, forge):
 @pytest.mark.slow
 def test_hangs_silence_and_stages_have_limits(daemon_with):
     limits = {"no_output": 0.7, "no_progress": 1.2, "health_check": 0.1, "no_heartbeat": 1, "grace": 0.1}
-    daemon = daemon_with("".join(f"timeouts.{name} = {value}\n" for name, value in limits.items()))
+    daemon = daemon_with(
+        "".join(f"timeouts.{name} = {value}\n" for name, value in limits.items()) + "timeouts.reach = 1"
+    )
     unheard = submit("echo up; sleep 600", lifecycle={"on_sandbox_loss": "fail"})
     until_output(unheard, "up")
-    os.kill(daemon.manifest_of(sandbox_of(unheard))["instance"]["pid"], signal.SIGSTOP)
+    (link,) = json.loads(daemon.in_hub("ip", "-json", "link", "show", "type", "veth"))
+    daemon.in_hub("ip", "link", "set", link["ifname"], "down")
     idle, busy = submit("sleep 2.5"), submit("timeout 2.5 sh -c 'while :; do :; done'; true")
     talking = submit("for i in $(seq 20); do echo; sleep 0.1; done", lifecycle={"on_hang": "cancel"})
     stuck = submit("echo x >a; sleep 600", lifecycle={"on_hang": "cancel"})

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from support.forge import commit
 from support.tasks import GATE, events, let_go, lose, outcome, output, run, sandbox_of, submit, until_output
 
 import hutch
-from hutch import ConflictError, Sandbox, Snapshot
+from hutch import ConflictError, NotRunningError, Sandbox, Snapshot
 
 pytestmark = pytest.mark.slow
 COUNT = f"me=$RANDOM$RANDOM; echo $me | tee first; {GATE}; echo $me | tee second; {GATE}"
@@ -77,7 +78,8 @@ def test_an_upgrade_a_shutdown_and_damage_to_the_stores(daemon_with, tmp_path):
         ("tasks/inside/workspace.py", "import json", "import json  # Another release."),
         ("guest/agent.py", "import os", "import os  # Another release."),
     ):
-        assert old in (text := (newer / name).read_text())
+        text = (newer / name).read_text()
+        assert old in text
         (newer / name).write_text(text.replace(old, new))
     daemon.kill(signal.SIGTERM)
     daemon.env["PYTHONPATH"] = str(tmp_path)
@@ -132,8 +134,12 @@ def test_losses_that_are_not_made_good(daemon):
         until_output(unlucky, "\n", times)
         lose(daemon, unlucky)
     assert (outcome(unlucky), len(events(unlucky, "resumed"))) == (("failed", "sandbox_lost"), 3)
-    greedy = run("cat /dev/zero >/dev/shm/all; sleep 600", sandbox={"memory": "128M"})
-    assert (greedy.last_seen.failure, greedy.last_seen.attempts[0].resumes) == ("out_of_memory", 0)
+    greedy = submit("echo up; exec sleep 600", sandbox={"memory": "128M"})
+    until_output(greedy, "up")
+    with contextlib.suppress(NotRunningError):
+        while True:
+            sandbox_of(greedy).run("cat /dev/zero >>/dev/hoard")
+    assert (outcome(greedy), greedy.last_seen.attempts[0].resumes) == (("failed", "out_of_memory"), 0)
 
 
 def test_a_checkpoint_waits_for_a_request_in_flight_but_not_for_an_idle_connection(daemon, world):

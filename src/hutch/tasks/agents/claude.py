@@ -54,7 +54,8 @@ class _Transcript(Transcript):
                     self._count(message["id"], _tokens(message["usage"]), own)
                 return "\n".join(filter(None, map(self._tell, message["content"])))
             case "user", _:
-                self._progress.tool = None
+                for block in event["message"]["content"]:
+                    self._put_down(block.get("tool_use_id"))
             case "stream_event", _ if event["event"]["type"] == "message_start":
                 self._streaming = event["event"]["message"]["id"]
                 self._count(self._streaming, _tokens(event["event"]["message"]["usage"]), own)
@@ -71,7 +72,9 @@ class _Transcript(Transcript):
     def _tell(self, block: dict[str, Any]) -> str | None:
         if block["type"] == "tool_use":
             given = block["input"]
-            return self._use(block["name"], next((given[name] for name in _TELLING_INPUTS if name in given), ""))
+            return self._use(
+                block["id"], block["name"], next((given[name] for name in _TELLING_INPUTS if name in given), "")
+            )
         return str(block["text"]) if block["type"] == "text" else None
 
     def _conclude(self, result: dict[str, Any]) -> None:

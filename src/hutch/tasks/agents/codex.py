@@ -56,9 +56,11 @@ class _Transcript(Transcript):
             case "item.started" if event["item"]["type"] not in _NOT_TOOLS:
                 item = event["item"]
                 paths = " ".join(change["path"] for change in item.get("changes", []))
-                return self._use(item["type"], next((item[name] for name in _TELLING_FIELDS if name in item), paths))
+                return self._use(
+                    item["id"], item["type"], next((item[name] for name in _TELLING_FIELDS if name in item), paths)
+                )
             case "item.completed":
-                self._progress.tool = None
+                self._put_down(event["item"]["id"])
                 return str(event["item"]["text"]) if event["item"]["type"] == "agent_message" else None
             case "error":
                 if "429" in event["message"]:

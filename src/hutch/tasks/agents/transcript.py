@@ -11,7 +11,7 @@ from ..failure import Failure
 from ..retries import Circuit
 
 _LONGEST_LINE = 16 << 20
-_KEPT_TURNS = 256
+_KEPT = 256
 # Fresh input, cached input and output.
 Tokens = tuple[int, int, int]
 
@@ -26,6 +26,7 @@ class Transcript(ABC):
         progress.turns, progress.input_tokens, progress.output_tokens, progress.cost = 0, 0, 0, None
         self._source, self._line = 0, bytearray()
         self._cached_tokens = 0
+        self._tools: dict[str, str] = {}
         self._recent: dict[str, Tokens] = {}
         self._finished, self._failure = False, list[Failure]()
 
@@ -33,6 +34,7 @@ class Transcript(ABC):
         """Returns what there is to tell."""
         if source != self._source:  # It has gone back to a checkpoint.
             self._source, self._line, self._finished, self._failure = source, bytearray(), False, []
+            self._tools.clear()
         *ends, rest = data.split(b"\n")
         told = []
         for end in ends:
@@ -81,7 +83,7 @@ class Transcript(ABC):
         self._progress.turns += is_turn and before is None
         fresh, cached, output = (max(new - old, 0) for new, old in zip(tokens, before or (0, 0, 0), strict=True))
         self._recent[key] = tuple(map(max, tokens, before or tokens))  # type: ignore[assignment]
-        if len(self._recent) > _KEPT_TURNS:
+        if len(self._recent) > _KEPT:
             del self._recent[next(iter(self._recent))]
         self._add((fresh, cached, output))
         if self.provider:
@@ -107,9 +109,16 @@ class Transcript(ABC):
             )
             progress.cost = round(millionths / 1e6, 6)
 
-    def _use(self, tool: object, detail: object) -> str:
-        self._progress.tool = brief(tool, 50)
+    def _use(self, call: object, tool: object, detail: object) -> str:
+        self._progress.tool = self._tools[brief(call, 100)] = brief(tool, 50)
+        if len(self._tools) > _KEPT:
+            del self._tools[next(iter(self._tools))]
         return f"> {self._progress.tool}: {brief(detail, 200)}"
+
+    def _put_down(self, call: object) -> None:
+        """Calls can overlap."""
+        self._tools.pop(brief(call, 100), None)
+        self._progress.tool = next(reversed(self._tools.values()), None)
 
     def _rate_limited(self, for_good: bool = False) -> None:
         if self.provider:
