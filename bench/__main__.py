@@ -10,7 +10,7 @@ from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import egress, footprint, reach, snapshots, starts, transfers
+from . import egress, footprint, reach, snapshots, starts, tasks, transfers
 from .baselines import PlainGvisor
 from .daemon import running_daemon
 
@@ -27,12 +27,15 @@ ROWS = {
     10: snapshots.restore,
     11: snapshots.fork,
     12: egress.download,
+    13: tasks.one_command,
+    14: tasks.restart,
+    -1: tasks.large,
     0: reach.ports_and_volumes,
 }
 
 parser = argparse.ArgumentParser("scripts/bench")
 parser.add_argument(
-    "rows", nargs="*", type=int, metavar="ROW", help="1 to 12, or 0 for ports and volumes; default: all"
+    "rows", nargs="*", type=int, metavar="ROW", help="1 to 14; 0 is ports and volumes, -1 large tasks; default: all"
 )
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
 parser.add_argument("--tcp", action="store_true", help="reach the daemon over TCP with a token, not its socket")
@@ -41,7 +44,7 @@ parser.add_argument(
 )
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are 0 to 12")
+    parser.error("the rows are -1 to 14")
 
 cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
 runsc, build = find_runsc(cache, setup)

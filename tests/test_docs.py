@@ -27,6 +27,17 @@ def test_the_readmes_program(daemon):
     assert python(daemon, "-c", first_block("README.md", "python")).stdout == "42\n\n"
 
 
+def test_the_readmes_task(daemon, tmp_path):
+    assert "task run examples/task.yaml" in first_block("README.md", "sh")
+    done = daemon.cli("task", "run", ROOT / "examples/task.yaml", "--out", tmp_path)
+    assert (done.returncode, done.stdout) == (0, "2 + 2 is 4\n")
+    assert (tmp_path / "changes.patch").read_text().endswith("+def add(a, b): return a + b\n")
+
+
+def test_the_task_pages_program(daemon):
+    assert python(daemon, "-c", first_block("docs/tasks.md", "python")).stdout == "hello\ncompleted 0 True\n"
+
+
 def test_the_http_pages_commands(daemon):
     script = first_block("docs/http.md", "sh").replace("/var/lib/hutch", str(daemon.home))
     script = script.replace("http://127.0.0.1:8122", daemon.status()["url"])

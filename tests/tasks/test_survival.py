@@ -57,6 +57,19 @@ def test_a_crash_in_every_state_runs_nothing_twice_and_loses_no_output(daemon, f
     assert pending.artifact() == staging.artifact() != b""
 
 
+def test_a_daemon_that_hangs_starts_itself_again(own_daemon):
+    daemon = own_daemon("[server]\nstall_limit = 2\n[pool]\nsize = 0\nspares = 0\n")
+    task = submit(f"echo up; sleep 1; echo on; {GATE}")
+    until_output(task, "up")
+    (log,) = daemon.home.glob("tasks/*/log")
+    aside = log.rename(log.with_name("aside"))
+    os.mkfifo(log)  # Opening it never returns.
+    eventually(lambda: "has stalled" in (daemon.home / "daemon.log").read_text())
+    aside.replace(log)
+    let_go(task)
+    assert (outcome(task), output(task)) == (("completed", None), "up\non\n")
+
+
 def test_deadlines_hold_while_there_is_no_daemon(daemon):
     in_time, late = (submit(f"echo up; sleep {seconds}", lifecycle={"timeout": 3}) for seconds in (1.5, 600))
     for task in (in_time, late):

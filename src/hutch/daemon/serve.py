@@ -34,6 +34,7 @@ from ..tasks.service import Tasks
 from ..telemetry import logs
 from .detach import detach
 from .listeners import BoundedHttp, listen_locally
+from .stalls import restart_on_a_stall
 
 _LOCK_SECONDS = 60
 _KEEP_ALIVE_SECONDS = 600
@@ -90,6 +91,7 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
         app = Gate(make_app(), node, projects, config.server.requests_per_second)
         server = _Server(app, stopping)
         serving = asyncio.create_task(server.serve([listen_locally(home), *([tcp] if tcp else [])]))
+        restart_on_a_stall(home, config)
         gc.freeze()  # Or each full collection would walk all that was imported, in the middle of some request.
         ready()
         logs.log.info("serving", socket=str(home.socket), url=url, pid=os.getpid())

@@ -52,6 +52,7 @@ class Server(Request):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
     requests_per_second: Annotated[int, Field(ge=1)] = 5000
+    stall_limit: Lifetime = 120.0
 
 
 class Limits(Request):

@@ -5,7 +5,8 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from ..models.errors import HostError, HostFullError
+from ..host.circuit import Circuit
+from ..models.errors import HostError, HostFullError, UnavailableError
 from ..runtimes.interface import TooSlow
 from ..telemetry.logs import log
 from .background import Background
@@ -20,6 +21,7 @@ from .workshop import Workshop
 Bind = Callable[[Machine, float], Awaitable[None]]
 _QUEUE_SECONDS = 60
 _RESTORE_ATTEMPTS = 3
+_TIMEOUTS_IN_A_ROW, _REST_SECONDS = 3, 30
 
 
 class Boots:
@@ -29,6 +31,7 @@ class Boots:
         self._workshop, self._capacity, self._spares, self._background = workshop, capacity, spares, background
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._last_start = 0.0
+        self._runtime = Circuit(_TIMEOUTS_IN_A_ROW, _REST_SECONDS)
 
     async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
@@ -37,15 +40,19 @@ class Boots:
         wants_spare, failures = bool(origin.edition) and not background and not inherited, 0
         async with origin.opened():
             while True:
+                self._refuse_while_it_hangs()
                 async with self._turn(origin):
                     spare = self._spares.take(origin.recipe) if wants_spare and not failures else None
                     self.restores += bool(guest) and not failures
                     try:
                         machine = spare or Machine.new(self._workshop, origin.recipe, inherited)
                         await machine.start(project, origin, background)
+                        self._runtime.succeeded()
                         return await bind_or_destroy(machine, bind, CALL_SECONDS)
                     except HostError as error:
                         failures += 1
+                        if isinstance(error.__cause__, TooSlow) and not guest:  # A restore may be its snapshot's fault.
+                            self._runtime.failed()
                         if isinstance(error.__cause__, TooSlow) or not (
                             spare or (guest and failures < _RESTORE_ATTEMPTS)
                         ):
@@ -75,6 +82,13 @@ class Boots:
             yield machine
         finally:
             await self._background.finish(clear_away())
+
+    def _refuse_while_it_hangs(self) -> None:
+        if self._runtime.holding:
+            error = UnavailableError("The runtime keeps timing out, so no sandbox is started. Run `hutch doctor`.")
+            error.retry_after = _REST_SECONDS
+            raise error
+        self._runtime.let_through()
 
     @contextlib.asynccontextmanager
     async def _turn(self, origin: Origin) -> AsyncIterator[None]:

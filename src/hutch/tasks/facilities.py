@@ -5,10 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ..host.circuit import Circuit
 from ..host.keyring import Keyring
 from ..sandboxes.background import Background
 from ..sandboxes.service import Sandboxes
-from .retries import Circuit
 
 
 class Facilities:

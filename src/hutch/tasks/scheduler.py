@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 
+from ..host.circuit import Circuit
 from ..models.errors import HutchError
 from ..telemetry.logs import log
 from .agents.adapters import adapter_for
@@ -11,7 +12,6 @@ from .engine import Engine
 from .facilities import Facilities
 from .failure import Failure
 from .registry import Registry
-from .retries import Circuit
 from .task import WHOLE_TASK, Task
 
 # Agents spend most of their time waiting for a model.

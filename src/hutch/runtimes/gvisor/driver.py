@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -17,6 +18,8 @@ from .install import DEBIANS_BUILD
 from .runsc import CRASH_LOG, Runsc
 
 _REPORT_SIZE = 8 << 10
+
+_NEARLY_FULL = 16 << 20
 
 
 class GvisorInstance:
@@ -46,7 +49,8 @@ class GvisorInstance:
         except TimeoutError:
             raise HostError(f"gVisor did not finish within {seconds:.0f} s") from None
         except HostError as error:
-            if "no space left on device" in str(error):
+            # Depending on where a write fails, gVisor may say only that it met a nil pointer.
+            if "no space left on device" in str(error) or shutil.disk_usage(into).free < _NEARLY_FULL:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
             if deleted := re.search(r'dentry\((".*")\).beforeSave: deleted', str(error)):
                 raise HostError(f"a process still uses {deleted[1]:.200}, which was deleted from a volume") from error

@@ -5,10 +5,10 @@ import json
 from abc import ABC, abstractmethod
 from typing import Any
 
+from ...host.circuit import Circuit
 from ...models.manifest import Agent
 from ...models.tasks import AttemptInfo
 from ..failure import Failure
-from ..retries import Circuit
 
 _LONGEST_LINE = 16 << 20
 _KEPT = 256
