@@ -116,7 +116,7 @@ class Chaos:
         faults = [self._kill_daemon, self._kill_sandbox, self._kill_sandbox, self._fill_disk, self._upset_git]
         while True:
             for fault in self._random.sample(faults, len(faults)):
-                if self._over.wait(self._random.uniform(0.2, 3)):
+                if self._over.wait(self._random.uniform(0.2, 4)):
                     return
                 fault(random.Random(self._random.random()))
                 self.counts[fault.__name__.strip("_").replace("_", " ")] += 1

@@ -147,7 +147,7 @@ class Daemon:
         loops = [_read(path) for path in Path("/sys/block").glob("loop*/loop/backing_file")]
         counts = {
             "directories": len(list(self.home.glob("machines/*"))),
-            "disks": sum(str(self.home) in backing for backing in loops),
+            "disks": sum(self.home.name in backing for backing in loops),
         }
         for parent in self._cgroup_parents:
             if parent.exists():

@@ -14,7 +14,7 @@ storage.first = 0.1
 webhook.first = 0.05
 """
 # Lets a test say when an agent goes on.
-GATE = "until [ -e /tmp/go ]; do sleep 0.05; done; rm -f /tmp/go 2>/dev/null"
+GATE = "until [ -e /tmp/go ]; do sleep 0.05; done; rm /tmp/go"
 
 
 def submit(command, **fields):

@@ -81,11 +81,13 @@ def test_only_staging_has_the_credential_and_it_pushes_the_result(daemon, forge)
 
 def test_a_clone_has_limits_of_time_and_disk(own_daemon, world, forge):
     commit(forge.directory / "large", {"zeros": bytes(40 << 20)})
-    limits = '[limits]\ndisk = "32M"\n[tasks]\ntimeouts = {clone = 2, staging = 3.5}\nretries.git.first = 0.05\n'
-    own_daemon(f"[pool]\nsize = 0\n{limits}{world.settings()}", world=world)
+    daemon = own_daemon(f'[pool]\nsize = 0\nspares = 0\n[limits]\ndisk = "32M"\n{world.settings()}', world=world)
     full = run("true", repository={"url": forge.url("large")})
     assert (outcome(full), events(full, "retry")) == (("failed", "disk_full"), [])
+    with (daemon.home / "hutch.toml").open("a") as config:
+        config.write("[tasks]\ntimeouts = {clone = 0.5, staging = 4}\nretries.git.first = 60\n")
+    daemon.restart()
     forge.mood = lambda: 5.0
     slow = run("true", repository={"url": forge.url("large")})
-    assert (slow.last_seen.error, Sandbox.list()) == ("It was still staging after 3.5s.", [])
-    assert "it took over 2s" in events(slow, "retry")[0]
+    assert (slow.last_seen.error, Sandbox.list()) == ("It was still staging after 4s.", [])
+    assert "it took over 0.5s" in events(slow, "retry")[0]

@@ -76,11 +76,14 @@ class AsyncTask(Connected):
         seconds = math.inf if timeout is None else parse_duration(timeout)
         deadline = time.monotonic() + seconds
 
-        async def ask() -> TaskInfo:
-            wait = min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
-            return self._see(await self._client.send("GET", self._path, query={"wait": wait}))
+        async def ask(waits: list[float]) -> TaskInfo:
+            """A second try does not wait, so that the daemon is seen to be back before it can go again."""
+            return self._see(await self._client.send("GET", self._path, query={"wait": waits.pop() if waits else 0}))
 
-        while not (info := await self._client.persist(ask)).ended:
+        def left() -> float:
+            return min(max(deadline - time.monotonic(), 0), _WAIT_SECONDS)
+
+        while not (info := await self._client.persist(partial(ask, [left()]))).ended:
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"Task {self.id} is still {info.state} after {format_duration(seconds)}.")
         return info

@@ -49,7 +49,13 @@ async def _take(bench: Workbench) -> float:
     task, fleet, attempt = bench.task, Fleet(bench.task), bench.task.info.attempts[bench.attempt - 1]
     offset = task.log.offsets.get(bench.source("agent"), task.journal.restored.get(bench.attempt, 0))
     await task.log.flush()
-    taken, seconds = await fleet.checkpoint(bench.sandbox, bench.attempt, offset)
+    taking = asyncio.ensure_future(fleet.checkpoint(bench.sandbox, bench.attempt, offset))
+    try:
+        taken, seconds = await asyncio.shield(taking)
+    except asyncio.CancelledError:  # The agent has ended, perhaps before it was saved: that is nothing to go on from.
+        with contextlib.suppress(HutchError):
+            await fleet.forget([task.sandboxes.snapshots[(await taking)[0].id]])
+        raise
     attempt.checkpoint_at = taken.created_at
     attempt.checkpoint_seconds += seconds
     task.journal.losses.pop(bench.attempt, None)
