@@ -94,6 +94,7 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
         restart_on_a_stall(home, config)
         gc.freeze()  # Or each full collection would walk all that was imported, in the middle of some request.
         ready()
+        tasks.go_on()
         logs.log.info("serving", socket=str(home.socket), url=url, pid=os.getpid())
         await serving
     logs.log.info("stopped")

@@ -52,6 +52,8 @@ from .workshop import Supplies, Workshop
 
 DEFAULT_PROJECT = "default"
 _LONGEST_SAVE_SECONDS = 3600
+# Woken all at once, idle sandboxes would starve those that callers are waiting for.
+_GREETING_SECONDS = 0.04
 
 
 class Sandboxes:
@@ -116,9 +118,8 @@ class Sandboxes:
             await self.pools.load({(DEFAULT_PROJECT, base.NAME): self.config.pool.size})
             await self.adoption.run(await self.database.run(stored.on_node, self.workshop.node))
             self._background.start(gateway.keep_running(await gateway.open()))
-            for sandbox in self.directory:
-                if sandbox.machine:
-                    self._background.start(self._greet(sandbox))
+            for turn, sandbox in enumerate(reversed([each for each in self.directory if each.machine])):
+                self._background.start(self._greet(sandbox, turn * _GREETING_SECONDS))
             self._background.start(guard_host_disk(self.capacity, self._in_use))
             self._background.start(self.garbage.keep_collecting())
             self.pauses.resume_interrupted()
@@ -135,7 +136,8 @@ class Sandboxes:
     def _in_use(self) -> list[Machine]:
         return [*(sandbox.machine for sandbox in self.directory if sandbox.machine), *self.boots.scratch_machines]
 
-    async def _greet(self, sandbox: Sandbox) -> None:
+    async def _greet(self, sandbox: Sandbox, delay: float) -> None:
+        await asyncio.sleep(delay)
         async for _ in attempts(_LONGEST_SAVE_SECONDS):
             async with sandbox.changing:
                 if not sandbox.machine or await recover(sandbox.machine):

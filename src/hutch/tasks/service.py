@@ -29,24 +29,25 @@ class Tasks:
         self.scheduler = Scheduler(facilities, self.registry, self._engine)
         self.submissions = Submissions(facilities, self.registry, self.scheduler)
         self.followers_dropped = 0
+        self._loops: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator["Tasks"]:
         """Takes over from the last daemon, and leaves every task as it stands for the next."""
-        background = self.facilities.background
         await self.registry.load()
-        loops = [
-            background.start(self.scheduler.keep_admitting()),
-            background.start(self._engine.keep_running()),
-            background.start(retention.keep_pruning(self.facilities, self.registry)),
-        ]
         try:
             yield self
         finally:
-            for loop in loops:
+            for loop in self._loops:
                 loop.cancel()
             await self._engine.close()
-            await background.close()
+            await self.facilities.background.close()
+
+    def go_on(self) -> None:
+        """For when the daemon is serving, which starting DBOS would only delay."""
+        pruning = retention.keep_pruning(self.facilities, self.registry)
+        loops = self.scheduler.keep_admitting(), self._engine.keep_running(), pruning
+        self._loops = [self.facilities.background.start(loop) for loop in loops]
 
     async def cancel(self, task: Task, reason: str | None) -> None:
         """Works in any state, and again. It returns once that is durable, which is before the task has ended."""

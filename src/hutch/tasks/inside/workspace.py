@@ -57,6 +57,9 @@ class Measure:
         with open(f"{self._directory}/info/exclude", "wb") as ours:
             ours.write(exclusions)
 
+    def has_index(self) -> bool:
+        return os.path.exists(f"{self._directory}/index")
+
     def untracked(self) -> list[bytes]:
         """git looks inside another repository only if the index has something there."""
         found, stand_ins = self._others(), []
@@ -156,7 +159,7 @@ def patch(private: str, mounts: list[str], largest: int) -> object:
 
     with contextlib.suppress(FileNotFoundError):  # From a try that was killed.
         os.unlink(f"{private}/git/index.lock")
-    changes = names(measure.git("diff-files", "-z", "--name-status"))
+    changes = names(measure.git("diff-files", "-z", "--name-status")) if measure.has_index() else []
     deleted = {path for how, path in zip(changes[::2], changes[1::2], strict=True) if how == b"D"}
     modified, gone = measure.fitting([path for path in changes[1::2] if path not in deleted], since)
     measure.remove([*deleted, *gone])
