@@ -37,7 +37,7 @@ class PlainGvisor:
         return sandbox
 
     @contextlib.contextmanager
-    def running(self, program: list[str] | None = None) -> Iterator["RunningGvisor"]:
+    def running(self, program: list[str] | None = None) -> Iterator[RunningGvisor]:
         """Once `program` has printed a line."""
         id = secrets.token_hex(8)
         self._last_bundle = bundle = self._bundle(*program or ("/bin/sh", "-c", "echo; exec sleep infinity"))

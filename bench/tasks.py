@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hutch import Pools, Sandbox, Task
+from hutch.host import kernel
 
 from .baselines import PlainGvisor
 from .daemon import daemon_pid
@@ -50,7 +51,7 @@ def one_command(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
 
 
 def _kill_daemon() -> None:
-    signal.pidfd_send_signal(fd := os.pidfd_open(daemon_pid()), signal.SIGKILL)
+    kernel.pidfd_send_signal(fd := kernel.pidfd_open(daemon_pid()), signal.SIGKILL)
     select.select([fd], [], [])
     os.close(fd)
 

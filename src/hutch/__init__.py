@@ -36,19 +36,19 @@ from .models.records import (
     Transfer,
     VolumeInfo,
 )
-from .models.tasks import Artifact, AttemptInfo, LogEntry, TaskInfo
-from .sdk.blocking import Files, Images, Pools, PortLink, Process, Sandbox, Secrets, Snapshot, Volumes, Watch
-from .sdk.blocking_task import Task
-from .sdk.files import AsyncFiles, AsyncWatch
-from .sdk.images import AsyncImages
-from .sdk.output import Chunk, Result
-from .sdk.pools import AsyncPools
-from .sdk.ports.handle import AsyncPortLink
-from .sdk.process import AsyncProcess
-from .sdk.sandbox import AsyncSandbox, AsyncSnapshot
-from .sdk.secrets import AsyncSecrets
-from .sdk.task import AsyncTask
-from .sdk.volumes import AsyncVolumes
+lazy from .models.tasks import Artifact, AttemptInfo, LogEntry, TaskInfo
+lazy from .sdk.blocking import Files, Images, Pools, PortLink, Process, Sandbox, Secrets, Snapshot, Volumes, Watch
+lazy from .sdk.blocking_task import Task
+lazy from .sdk.files import AsyncFiles, AsyncWatch
+lazy from .sdk.images import AsyncImages
+lazy from .sdk.output import Chunk, Result
+lazy from .sdk.pools import AsyncPools
+lazy from .sdk.ports.handle import AsyncPortLink
+lazy from .sdk.process import AsyncProcess
+lazy from .sdk.sandbox import AsyncSandbox, AsyncSnapshot
+lazy from .sdk.secrets import AsyncSecrets
+lazy from .sdk.task import AsyncTask
+lazy from .sdk.volumes import AsyncVolumes
 
 __all__ = [
     "Artifact",

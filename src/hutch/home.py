@@ -38,7 +38,7 @@ class Home:
             return probe.connect_ex(str(self.socket)) == 0
 
     @classmethod
-    def from_environment(cls) -> "Home":
+    def from_environment(cls) -> Home:
         return cls(_directory("HUTCH_HOME", "/var/lib/hutch"))
 
 

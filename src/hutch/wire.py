@@ -58,7 +58,7 @@ class SocketWire:
         self._finished = True
         self._socket.shutdown(socket.SHUT_WR)
 
-    async def __aenter__(self) -> "SocketWire":
+    async def __aenter__(self) -> SocketWire:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -78,7 +78,7 @@ def packages(world):
 
 
 def with_node(sandbox):
-    sandbox.files.upload(from_conda_forge("nodejs=22"), "/opt/node")
+    sandbox.files.upload(from_conda_forge("nodejs=26"), "/opt/node")
     return {"PATH": "/opt/node/bin:/usr/bin:/bin"}
 
 

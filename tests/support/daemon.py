@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 from hutch.home import Home
+from hutch.host import kernel
 from hutch.host.programs import PATH
 
 HUTCH = str(Path(sys.executable).with_name("hutch"))
@@ -187,9 +188,9 @@ class Daemon:
 
 
 def kill_and_wait(pid, number=signal.SIGKILL):
-    fd = os.pidfd_open(pid)
+    fd = kernel.pidfd_open(pid)
     try:
-        signal.pidfd_send_signal(fd, number)
+        kernel.pidfd_send_signal(fd, number)
         assert select.select([fd], [], [], 30)[0]
     finally:
         os.close(fd)

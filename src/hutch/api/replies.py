@@ -46,7 +46,7 @@ class Stream(Response):
     media_type = BYTES
 
     def __init__(
-        self, pieces: AsyncGenerator[bytes, None], status_code: int = 200, headers: dict[str, str] | None = None
+        self, pieces: AsyncGenerator[bytes], status_code: int = 200, headers: dict[str, str] | None = None
     ) -> None:
         self._pieces = pieces
         self.status_code, self.background = status_code, None

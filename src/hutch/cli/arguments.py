@@ -9,6 +9,7 @@ from typing import NoReturn, cast
 from ..models.errors import InvalidError
 from ..sdk.sandbox import ForkOptions, Options
 from .reach import add_network_options, add_storage_options, mounts_of, network_of, volumes_of
+lazy from .env_file import read_env_file
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,7 +19,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InvalidError(f"{message}. See `{self.prog} --help`.")
 
-    def dispatch(self, words: list[str], *actions: Callable[["Parser", list[str]], int | None]) -> int | None:
+    def dispatch(self, words: list[str], *actions: Callable[[Parser, list[str]], int | None]) -> int | None:
         """Each action is called by its function's name, and described by its docstring."""
         named = {action.__name__.rstrip("_"): action for action in actions}
         self.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -125,8 +126,6 @@ def tags_of(options: argparse.Namespace) -> dict[str, str]:
 def environment_of(options: argparse.Namespace) -> dict[str, str]:
     given: dict[str, str | None] = {}
     for file in options.env_file:
-        from .env_file import read_env_file  # Not at the top: most commands have no use for it.
-
         given |= read_env_file(Path(file))
     return assignments(options.env, given)
 

@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Iterator
 
+lazy from rich import console, progress
+
 from ..models.records import Transfer
 from ..sdk.blocking import Sandbox
 from ..sdk.files import Progress
@@ -71,8 +73,6 @@ def _progress_bar(label: str) -> Iterator[Progress | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from rich import console, progress  # Not at the top: it is slow to import.
-
     name = progress.TextColumn("{task.description}", markup=False)
     columns = (name, progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn())
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:

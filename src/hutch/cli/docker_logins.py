@@ -44,7 +44,7 @@ def _ask(helper: str, server: str) -> tuple[str, str] | None:
         answer = subprocess.run(
             command, input=server.encode(), capture_output=True, check=True, timeout=_HELPER_SECONDS
         )
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return None
     login = json.loads(answer.stdout)
     return (login["Username"], login["Secret"]) if login["Secret"] else None

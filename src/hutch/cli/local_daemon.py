@@ -3,6 +3,7 @@
 import os
 import sys
 from typing import NoReturn
+lazy import subprocess
 
 from ..home import Home
 from ..models.errors import HostError, UnreachableError
@@ -24,12 +25,9 @@ def ensure_daemon() -> None:
     """Starts the home's daemon if none runs, setting the host up first."""
     blocking_client(Endpoint.find()).on_waiting = _say_waiting
     if (home := local_home()) and not home.is_served():
-        import subprocess  # Not at the top: it would slow every command.
-
         # The daemon must not hold this process's pipes, or whoever reads them would wait for ever.
-        if subprocess.run(
-            _command("serve", "--detach"), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
-        ).returncode:
+        started = subprocess.run(_command("serve", "--detach"), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        if started.returncode:
             os._exit(OWN_ERROR)  # It has said why.
 
 

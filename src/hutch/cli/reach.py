@@ -3,12 +3,9 @@
 import os
 import re
 from argparse import ArgumentParser, Namespace
-from typing import TypeVar
 
 from ..models.errors import InvalidError
 from ..sdk.reach import Bucket, Rules
-
-T = TypeVar("T")
 
 
 def add_network_options(parser: ArgumentParser) -> None:
@@ -96,7 +93,7 @@ def _attachment(source: str, text: str, hint: str) -> tuple[str, str, bool]:
     return found[1], found[2], found[3] == "ro"
 
 
-def _by_path(pairs: list[tuple[str, T]]) -> dict[str, T] | None:
+def _by_path[T](pairs: list[tuple[str, T]]) -> dict[str, T] | None:
     if len(found := dict(pairs)) < len(pairs):
         raise InvalidError("Two things cannot be mounted at one path.")
     return found or None

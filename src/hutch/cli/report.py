@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from ..models.errors import HutchError
 from ..models.records import to_json
 from ..models.units import format_duration, format_size
+lazy from ..models.rules import describe_network
 
 OWN_ERROR = 125
 _SIZES = {"memory", "disk", "size", "memory_available", "disk_available", "snapshots_size", "snapshots_quota"}
@@ -56,8 +57,6 @@ def print_record(record: object, leaving_out: str = "") -> None:
         if isinstance(value, float) and name in _DURATIONS:
             return format_duration(value)
         if name == "network" and isinstance(value, dict):
-            from ..models.rules import describe_network  # Not at the top: it would slow every command.
-
             return describe_network(value)
         if name == "mounts" and isinstance(value, dict):
             return tag_list({path: each["url"] + ":ro" * each["read_only"] for path, each in value.items()})

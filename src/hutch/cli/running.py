@@ -12,6 +12,7 @@ from .copying import download, local_landing, upload
 from .local_daemon import ensure_daemon
 from .relay import relay
 from .report import OWN_ERROR, warn
+lazy from .terminal import interact, terminal_size
 
 
 def run(parser: Parser, words: list[str]) -> int:
@@ -100,8 +101,6 @@ def start_and_follow(
     sandbox: Sandbox, command: list[str] | None, options: argparse.Namespace, env: dict[str, str], detachable: bool
 ) -> int:
     background = getattr(options, "detach", False)
-    if options.tty:
-        from .terminal import interact, terminal_size  # Not at the top: it would slow every other command.
     process = sandbox.start(
         command,
         cwd=options.workdir,

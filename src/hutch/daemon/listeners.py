@@ -37,7 +37,7 @@ class BoundedHttp(HttpToolsProtocol):
     def _start_deadline(self) -> None:
         self._deadline = self._deadline or self.loop.call_later(HEAD_SECONDS, self.transport.close)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         super().data_received(data)
         if self._head_size is not None:
             self._head_size += len(data)

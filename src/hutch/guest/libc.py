@@ -6,7 +6,7 @@ import os
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def call(name: str, *arguments: int | str | bytes | None) -> int:
+def call(name: str, *arguments: object) -> int:
     """Calls a C library function that returns -1 and sets errno when it fails."""
     result: int = getattr(_libc, name)(*(os.fsencode(a) if isinstance(a, str) else a for a in arguments))
     if result == -1:

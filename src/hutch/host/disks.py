@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..models.fields import MAX_DISK
-from . import namespaces, programs
+from . import kernel, namespaces, programs
 
 _BLOCK = 4096
 _FREE_BLOCKS_AT = 1024 + 12  # In the superblock.
@@ -36,7 +36,7 @@ class DiskMaker:
         host = os.statvfs(directory)
         self._size = min(host.f_blocks * host.f_frsize, MAX_DISK + (MAX_DISK >> 6)) // _BLOCK * _BLOCK
         with ExitStack() as undo:
-            undo.callback(os.close, fd := os.memfd_create("blank"))
+            undo.callback(os.close, fd := kernel.memfd_create("blank"))
             os.ftruncate(fd, self._size)
             format = ["mkfs.ext4", "-qF", "-b", str(_BLOCK), "-m", "0", "-N", "16", *_FORMAT]
             programs.run(*format, f"/proc/self/fd/{fd}", pass_fds=[fd])

@@ -32,5 +32,5 @@ class Keyring:
         try:
             data = base64.b64decode(sealed)
             return self._cipher.decrypt(data[:_NONCE], data[_NONCE:], purpose.encode()).decode()
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise DamagedError(f"It was sealed with another key than the one in {self._path}.") from None

@@ -1,21 +1,20 @@
 """Namespaces and mounts. Linux applies these to one thread, so the rest of the daemon stays where it is."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 from ..guest import libc
 
-R = TypeVar("R")
-MOUNT, NETWORK = 0x20000, 0x4000_0000
+MOUNT, NETWORK = os.CLONE_NEWNS, os.CLONE_NEWNET
 BIND = 0x1000
 _RECURSIVELY_PRIVATE = 0x4000 | 0x40000
 _DETACH = 2
 
 
-async def in_new_thread(work: Callable[[], R]) -> R:
+async def in_new_thread[R](work: Callable[[], R]) -> R:
     """Runs `work` on a thread that ends with it, so it may leave the thread in any namespace."""
     thread = ThreadPoolExecutor(1)
     try:
@@ -25,13 +24,13 @@ async def in_new_thread(work: Callable[[], R]) -> R:
 
 
 def unshare(kind: int) -> None:
-    libc.call("unshare", kind)
+    os.unshare(kind)
     if kind == MOUNT:
         mount(None, Path("/"), flags=_RECURSIVELY_PRIVATE)
 
 
 def enter_network(namespace: int) -> None:
-    libc.call("setns", namespace, NETWORK)
+    os.setns(namespace, NETWORK)
 
 
 def mount(

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import os
 import select
-import signal
 from functools import cache
 from pathlib import Path
 
 from ..guest import libc
+from . import kernel
 
 _PR_SET_CHILD_SUBREAPER = 36
 # The PID behind each open handle. Whoever holds the handle wants the exit code.
@@ -19,7 +19,7 @@ class HostProcess:
     def __init__(self, pid: int, started: str | None = None) -> None:
         """Raises ProcessLookupError if it has gone, or if `pid` now belongs to one with another start time."""
         self.pid = pid
-        self._fd = os.pidfd_open(pid)
+        self._fd = kernel.pidfd_open(pid)
         self.started = _start_time(pid)
         if not self.started or started not in (None, self.started):
             os.close(self._fd)
@@ -33,13 +33,13 @@ class HostProcess:
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._fd, number)
+            kernel.pidfd_send_signal(self._fd, number)
 
     async def wait(self) -> int | None:
         """Reaps it. The exit code is negative for a signal, and None if it was not this process's child."""
         await readable(self._fd)
         try:
-            result = os.waitid(os.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG)
+            result = os.waitid(kernel.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG)
         except ChildProcessError:
             return None
         return result and (result.si_status if result.si_code == os.CLD_EXITED else -result.si_status)
@@ -80,6 +80,6 @@ def boot_id() -> str:
 def _start_time(pid: int) -> str | None:
     try:
         ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return None
     return f"{boot_id()}/{ticks}"

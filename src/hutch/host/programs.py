@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 
 from ..models.errors import HostError
+from . import kernel
 from .processes import HostProcess
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -53,11 +54,11 @@ def run(
     return done.stdout
 
 
-async def follow(command: Sequence[str], input: str, cwd: Path, env: Mapping[str, str]) -> AsyncGenerator[str, None]:
+async def follow(command: Sequence[str], input: str, cwd: Path, env: Mapping[str, str]) -> AsyncGenerator[str]:
     """The lines that it prints, as they come. Closing this kills it. Raises as `run` does."""
     # Or it would look root's home up, and read the settings and logins there.
     env = CLEAN_ENVIRONMENT | {"HOME": str(cwd), **env}
-    with open(os.memfd_create("input"), "r+") as given:
+    with open(kernel.memfd_create("input"), "r+") as given:
         given.write(input)
         given.seek(0)
         started = subprocess.Popen(

@@ -10,9 +10,7 @@ from .catalog import Config
 class Stage:
     """`key` stands for its files as they will be, and `args` are its build arguments."""
 
-    def __init__(
-        self, assembler: Assembler, file: Path, parent: "Stage | Path | None", key: str, config: Config
-    ) -> None:
+    def __init__(self, assembler: Assembler, file: Path, parent: Stage | Path | None, key: str, config: Config) -> None:
         self.key, self.config = key, config
         self.args: dict[str, str] = {}
         self._assembler, self._file, self._parent = assembler, file, parent

@@ -3,14 +3,13 @@
 import json
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 State = Literal["starting", "running", "paused", "failed", "destroyed"]
 PauseCause = Literal["request", "idle", "ttl", "shutdown"]
 SnapshotCause = Literal["request", "restore", "fork", "pause", "checkpoint"]
 # The others go with their sandbox.
 LASTING_CAUSES = ("request", "checkpoint")
-Record = TypeVar("Record")
 # "public", "none", or the lists `allow` and `deny` and a `bandwidth`.
 Network = str | dict[str, Any]
 # The header in which a request names the generation of the sandbox that it is meant for.
@@ -255,7 +254,7 @@ def to_json(value: object) -> bytes:
     return json.dumps(value, default=_plain).encode()
 
 
-def from_json(kind: type[Record], fields: dict[str, Any]) -> Record:
+def from_json[Record](kind: type[Record], fields: dict[str, Any]) -> Record:
     """Leaves out the fields that a newer daemon has added."""
     known = {name: value for name, value in fields.items() if name in kind.__annotations__}
     times = {name: datetime.fromisoformat(value) for name, value in known.items() if value and name.endswith("_at")}

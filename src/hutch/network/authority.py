@@ -1,6 +1,5 @@
 """The certificate authority of one installation, which only its sandboxes trust."""
 
-import os
 import secrets
 import ssl
 from datetime import UTC, datetime, timedelta
@@ -9,6 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from ..host import kernel
 
 _USES = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
 _USES_OF_AUTHORITIES = ("key_cert_sign", "crl_sign")
@@ -58,7 +59,7 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        with open(kernel.memfd_create("certificate"), "wb", buffering=0) as file:
             file.write(_pem(key, certificate.sign(self._key, hashes.SHA256())))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

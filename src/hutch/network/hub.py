@@ -99,7 +99,7 @@ class Hub:
         self._next = random.randrange(_SLOTS)
 
     @classmethod
-    async def open(cls, path: Path) -> "Hub":
+    async def open(cls, path: Path) -> Hub:
         """A mount at `path` keeps the namespace alive while no daemon runs."""
         if not _is_namespace(path):
             await namespaces.in_new_thread(lambda: _create(path))

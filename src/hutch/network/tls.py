@@ -17,7 +17,7 @@ class TlsWire:
         self._tls = context.wrap_bio(self._incoming, self._outgoing, not server_name, server_name)
         self._sending = asyncio.Lock()
 
-    async def shake_hands(self) -> "TlsWire":
+    async def shake_hands(self) -> TlsWire:
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             while True:
                 try:
@@ -40,7 +40,7 @@ class TlsWire:
                 if not records:
                     await self._fill()
                     continue
-            except (ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            except ssl.SSLEOFError, ssl.SSLZeroReturnError:
                 pass
             except ssl.SSLError:
                 if not records:

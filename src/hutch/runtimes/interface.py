@@ -90,7 +90,7 @@ class Runtime(Protocol):
     build: str
     program: Path
 
-    def using(self, program: Path, build: str) -> "Runtime":
+    def using(self, program: Path, build: str) -> Runtime:
         """The same runtime in another build. Saved state loads only in the build that wrote it."""
 
     async def start(self, launch: Launch, state: Path | None, console: int) -> Instance:

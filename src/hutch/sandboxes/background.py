@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from ..models.errors import HutchError
 from ..telemetry.logs import log
-
-R = TypeVar("R")
 
 
 class Background:
@@ -16,13 +14,13 @@ class Background:
     def __init__(self) -> None:
         self._tasks: dict[asyncio.Task[Any], bool] = {}
 
-    def start(self, work: Coroutine[Any, Any, R], *, must_finish: bool = False) -> asyncio.Task[R]:
+    def start[R](self, work: Coroutine[Any, Any, R], *, must_finish: bool = False) -> asyncio.Task[R]:
         task = asyncio.create_task(work)
         self._tasks[task] = must_finish
         task.add_done_callback(self._done)
         return task
 
-    async def finish(self, work: Coroutine[Any, Any, R]) -> R:
+    async def finish[R](self, work: Coroutine[Any, Any, R]) -> R:
         """Neither a caller that gives up nor a shutdown may leave a change half made."""
         return await asyncio.shield(self.start(work, must_finish=True))
 

@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Hashable
 from functools import cache
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -25,7 +25,6 @@ from .guest_wire import GuestWire
 from .line import Line
 from .port import Port
 
-R = TypeVar("R")
 Why = Callable[[], HutchError]
 Arguments = dict[str, Any]
 CALL_SECONDS = 3 * BEAT_SECONDS
@@ -66,7 +65,7 @@ class Channel:
     def suspended_ports(self) -> list[int]:
         return [line.port for line in self._lines if not line.broken]
 
-    async def call(
+    async def call[R](
         self,
         name: str,
         arguments: Arguments,
@@ -87,7 +86,7 @@ class Channel:
 
     async def stream(
         self, name: str, arguments: Arguments, kinds: set[Kind], seconds: float = CALL_SECONDS
-    ) -> AsyncGenerator[tuple[Kind, bytes], None]:
+    ) -> AsyncGenerator[tuple[Kind, bytes]]:
         """Frames of the given `kinds`, and last the RESULT."""
         async with self._request(name, arguments, seconds) as line:
             while (received := await _receive(line, seconds))[0] != Kind.RESULT:
@@ -99,7 +98,7 @@ class Channel:
         yield received
 
     @contextlib.asynccontextmanager
-    async def wire(self, name: str, arguments: Arguments) -> AsyncGenerator[GuestWire, None]:
+    async def wire(self, name: str, arguments: Arguments) -> AsyncGenerator[GuestWire]:
         """For a call that turns its line into a connection. An OSError that leaves the block becomes a HutchError."""
         if self._wires >= MAX_WIRES:
             raise RateLimitedError(f"The sandbox already has {MAX_WIRES} connections open.")
@@ -129,7 +128,7 @@ class Channel:
         return cast(Port, self._port)
 
     @contextlib.asynccontextmanager
-    async def suspending(self) -> AsyncGenerator[list[int], None]:
+    async def suspending(self) -> AsyncGenerator[list[int]]:
         """Gives the ports that the agent has to suspend meanwhile. Calls stand still from now until `resume`."""
         port, self._port = self._port, None
         assert port
@@ -159,7 +158,7 @@ class Channel:
             try:
                 await port.connect(port.take(line), CALL_SECONDS)
                 line.rejoin(greeting)
-            except (OSError, EOFError):
+            except OSError, EOFError:
                 line.abort()
 
         self._port, self._on_demand, self._closed = port, None, None
@@ -186,7 +185,7 @@ class Channel:
     @contextlib.asynccontextmanager
     async def _request(
         self, name: str, arguments: Arguments, seconds: float, urgent: bool = False
-    ) -> AsyncGenerator[Line, None]:
+    ) -> AsyncGenerator[Line]:
         era = self._era
         port = await self.reach()
         if era:
@@ -242,7 +241,7 @@ async def _send_body(line: Line, body: AsyncIterable[bytes], seconds: float) -> 
     line.send(frame(Kind.END))
 
 
-def parse(kind: type[R], payload: bytes) -> R:
+def parse[R](kind: type[R], payload: bytes) -> R:
     try:
         # Pydantic's own JSON parser refuses the surrogate escapes in file names that are not UTF-8.
         value: R = _adapter(cast(Hashable, kind)).validate_python(json.loads(payload, parse_constant=int))

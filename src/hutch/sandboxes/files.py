@@ -66,9 +66,7 @@ async def unpack(sandbox: Sandbox, path: str, name: str, tree: AsyncIterable[byt
     return await sandbox.channel.call("unpack", {"path": path, "name": name, "user": user}, Transfer, body=tree)
 
 
-async def read(
-    sandbox: Sandbox, path: str, offset: int, version: str | None
-) -> tuple[str, AsyncGenerator[bytes, None]]:
+async def read(sandbox: Sandbox, path: str, offset: int, version: str | None) -> tuple[str, AsyncGenerator[bytes]]:
     """The file's version, for a reader that has to resume, and its content."""
     arguments = {"path": path, "offset": offset, "version": version, "limit": _download_limit(sandbox)}
     pieces = _download(sandbox, "read", arguments)
@@ -78,7 +76,7 @@ async def read(
     return found.decode(), pieces
 
 
-def pack(sandbox: Sandbox, path: str) -> AsyncGenerator[bytes, None]:
+def pack(sandbox: Sandbox, path: str) -> AsyncGenerator[bytes]:
     return _download(sandbox, "pack", {"path": path})
 
 
@@ -100,7 +98,7 @@ def _download_limit(sandbox: Sandbox) -> int:
     return info.disk + info.memory + _IMAGE_SIZE + MAX_DISK * bool(info.volumes or info.mounts)
 
 
-async def _download(sandbox: Sandbox, call: str, arguments: Arguments) -> AsyncGenerator[bytes, None]:
+async def _download(sandbox: Sandbox, call: str, arguments: Arguments) -> AsyncGenerator[bytes]:
     limit = _download_limit(sandbox)
     room = limit - arguments.get("offset", 0)
     async with aclosing(sandbox.channel.stream(call, arguments, {Kind.DATA})) as frames:

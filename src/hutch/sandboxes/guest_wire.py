@@ -55,5 +55,5 @@ class GuestWire:
 def _as_a_reset() -> Iterator[None]:
     try:
         yield
-    except (EOFError, ValueError):
+    except EOFError, ValueError:
         raise ConnectionResetError from None

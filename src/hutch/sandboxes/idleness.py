@@ -19,7 +19,7 @@ class Activity(BaseModel):
     cpu: float
     mark: int
 
-    def is_quiet(self, before: "Activity", seconds: float) -> bool:
+    def is_quiet(self, before: Activity, seconds: float) -> bool:
         return self.mark == before.mark and self.cpu - before.cpu <= _BUSY_SHARE * seconds + _NOISE_SECONDS
 
 

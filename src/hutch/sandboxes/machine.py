@@ -73,7 +73,7 @@ class Machine:
         workshop.manifests[self.id] = manifest
 
     @classmethod
-    def new(cls, workshop: Workshop, recipe: Recipe, inherited: Sequence[str] = ()) -> "Machine":
+    def new(cls, workshop: Workshop, recipe: Recipe, inherited: Sequence[str] = ()) -> Machine:
         """It has nothing but its directory until `prepare` or `start`."""
         directory = workshop.directory / secrets.token_hex(6)
         manifest = Manifest(
@@ -98,7 +98,7 @@ class Machine:
             raise HostError(f"The sandbox did not start: {error}") from error
 
     @classmethod
-    def reopen(cls, workshop: Workshop, directory: Path) -> "Machine | None":
+    def reopen(cls, workshop: Workshop, directory: Path) -> Machine | None:
         """A machine of an earlier daemon's, alive or not. None if it never got as far as acquiring anything."""
         if not (manifest := Manifest.load(directory)):
             return None

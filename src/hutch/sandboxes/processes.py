@@ -13,7 +13,7 @@ from .channel import Arguments, Channel, parse
 from .sandbox import Sandbox
 
 # A frame of output or a beat, and last of all how the process stands.
-Output = AsyncGenerator[tuple[Kind, bytes] | ProcessInfo, None]
+Output = AsyncGenerator[tuple[Kind, bytes] | ProcessInfo]
 
 
 def start_arguments(request: StartProcess) -> Arguments:

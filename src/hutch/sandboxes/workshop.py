@@ -33,7 +33,7 @@ class Supplies:
     agent: bytes
 
     @classmethod
-    def gather(cls, cache: Cache, config: Config) -> "Supplies":
+    def gather(cls, cache: Cache, config: Config) -> Supplies:
         """Installs, downloads and builds whatever is missing."""
         packages.require(packages.TO_RUN)
         runtime = Gvisor(*find_runsc(cache, config.setup))

@@ -10,7 +10,7 @@ from yarl import URL
 from ..guest.framing import CHUNK, MAX_PAYLOAD
 from ..models.errors import HutchError, UnavailableError
 from .endpoint import Endpoint
-from .transport import CONNECT_SECONDS, Body, Interrupted, R
+from .transport import CONNECT_SECONDS, Body, Interrupted
 
 
 class _Reply:
@@ -83,7 +83,7 @@ class AsyncTransport:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def offload(self, work: Callable[[], R]) -> R:
+    async def offload[R](self, work: Callable[[], R]) -> R:
         running = asyncio.ensure_future(asyncio.to_thread(work))
         try:
             return await asyncio.shield(running)
@@ -98,7 +98,7 @@ class AsyncTransport:
             self._sessions[loop] = await anext(keeper), keeper
         return self._sessions[loop][0]
 
-    async def _keep_session(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[aiohttp.ClientSession, None]:
+    async def _keep_session(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[aiohttp.ClientSession]:
         """A generator, because a loop closes those when it ends: callers then have nothing to close."""
         path = self._endpoint.socket
         connector = aiohttp.UnixConnector(path, limit=0) if path else aiohttp.TCPConnector(limit=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Self, Unpack
 
 from ..models.records import FileEvent, ProcessInfo, SandboxInfo, SnapshotInfo
 from .client import blocking_client
@@ -17,16 +17,12 @@ from .sandbox import AsyncSandbox, AsyncSnapshot, Options
 from .secrets import AsyncSecrets
 from .volumes import AsyncVolumes
 
-P = ParamSpec("P")
-R = TypeVar("R")
-W = TypeVar("W")
 
-
-def _blocking(method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]:
+def _blocking[**P, R](method: Callable[Concatenate[Any, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]:
     return _wrapping(method, lambda result: result)
 
 
-def _wrapping(
+def _wrapping[**P, R, W](
     method: Callable[Concatenate[Any, P], Awaitable[R]], wrap: Callable[[R], W]
 ) -> Callable[Concatenate[Any, P], W]:
     @wraps(method)
@@ -36,11 +32,11 @@ def _wrapping(
     return call
 
 
-def _iterating(
-    method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]],
-) -> Callable[Concatenate[Any, P], Generator[R, None, None]]:
+def _iterating[**P, R](
+    method: Callable[Concatenate[Any, P], AsyncGenerator[R]],
+) -> Callable[Concatenate[Any, P], Generator[R]]:
     @wraps(method)
-    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[R, None, None]:
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[R]:
         return drive_each(method(self._inner, *args, **kwargs))
 
     return call
@@ -158,7 +154,7 @@ class _OverBlockingVolumes(AsyncVolumes):
     _make_client = staticmethod(blocking_client)
 
 
-def _sandboxes(made: list[AsyncSandbox]) -> list["Sandbox"]:
+def _sandboxes(made: list[AsyncSandbox]) -> list[Sandbox]:
     return [Sandbox(each) for each in made]
 
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from ..models.errors import UnreachableError
 from .endpoint import Endpoint
-from .transport import CONNECT_SECONDS, Body, Interrupted, R
+from .transport import CONNECT_SECONDS, Body, Interrupted
 
 _KEPT_IDLE = 16
 _SEND_BUFFER = 4 << 20
@@ -100,7 +100,7 @@ class BlockingTransport:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    async def offload(self, work: Callable[[], R]) -> R:
+    async def offload[R](self, work: Callable[[], R]) -> R:
         return work()
 
     def _take(self) -> http.client.HTTPConnection:

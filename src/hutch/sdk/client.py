@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import closing
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlencode
 
 from ..guest.framing import BEAT_SECONDS, HEADER, MEDIA_TYPE, Kind, parse_header
@@ -26,8 +26,8 @@ from ..models.errors import (
 from .blocking_transport import BlockingTransport
 from .endpoint import Endpoint
 from .transport import Body, Interrupted, Reply, Transport
+lazy from .async_transport import AsyncTransport
 
-R = TypeVar("R")
 Query = Mapping[str, object]
 # How long a call goes on trying while the daemon is away or the sandbox is not answering.
 PATIENCE_SECONDS = 120.0
@@ -59,7 +59,7 @@ class Client:
         """Sends `value`, as it is if it is bytes and else as JSON. Repeating the request must be harmless."""
         return await self.persist(lambda: self.send(method, path, value, query=query, headers=headers), patience)
 
-    async def persist(self, attempt: Callable[[], Awaitable[R]], patience: float = PATIENCE_SECONDS) -> R:
+    async def persist[R](self, attempt: Callable[[], Awaitable[R]], patience: float = PATIENCE_SECONDS) -> R:
         retries = Retries(self, patience)
         while True:
             try:
@@ -96,7 +96,7 @@ class Client:
 
     async def frames(
         self, method: str, path: str, value: object = None, *, query: Query | None = None
-    ) -> AsyncGenerator[tuple[Kind, bytes], None]:
+    ) -> AsyncGenerator[tuple[Kind, bytes]]:
         """One attempt. The last frame is the RESULT."""
         with closing(await self.open(method, path, value, query, {"Accept": MEDIA_TYPE}, STREAM_SECONDS)) as reply:
             while True:
@@ -110,7 +110,7 @@ class Client:
                 yield kind, payload
         yield kind, payload
 
-    async def events(self, path: str, query: Query) -> AsyncGenerator[dict[str, str], None]:
+    async def events(self, path: str, query: Query) -> AsyncGenerator[dict[str, str]]:
         """One attempt. Each server-sent event's fields, as the daemon writes them."""
         with closing(await self.open("GET", path, None, query, {}, STREAM_SECONDS)) as reply:
             unfinished: list[bytes] = []
@@ -140,7 +140,7 @@ class Client:
             content = await reply.read_all()
         try:
             raise from_problem(json.loads(content))
-        except (json.JSONDecodeError, UnicodeDecodeError):  # Not the daemon's own: a proxy's, perhaps.
+        except json.JSONDecodeError, UnicodeDecodeError:  # Not the daemon's own: a proxy's, perhaps.
             kind = UnavailableError if reply.status in (502, 503, 504) else HutchError
             raise kind(f"{self.endpoint} answered {reply.status}: {content[:200]!r}") from None
 
@@ -195,8 +195,6 @@ def blocking_client(endpoint: Endpoint) -> Client:
 
 @cache
 def async_client(endpoint: Endpoint) -> Client:
-    from .async_transport import AsyncTransport  # Not at the top: aiohttp is slow to import.
-
     return Client(endpoint, AsyncTransport(endpoint))
 
 

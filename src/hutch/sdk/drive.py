@@ -1,12 +1,9 @@
 """Runs the client's coroutines without an event loop, which works because the blocking transport never suspends."""
 
 from collections.abc import AsyncGenerator, Awaitable, Generator
-from typing import TypeVar
-
-R = TypeVar("R")
 
 
-def drive(awaitable: Awaitable[R]) -> R:
+def drive[R](awaitable: Awaitable[R]) -> R:
     try:
         next(awaitable.__await__())
     except StopIteration as finished:
@@ -15,7 +12,7 @@ def drive(awaitable: Awaitable[R]) -> R:
     raise RuntimeError("A blocking call was given an asynchronous connection.")
 
 
-def drive_each(source: AsyncGenerator[R, None]) -> Generator[R, None, None]:
+def drive_each[R](source: AsyncGenerator[R]) -> Generator[R]:
     try:
         while True:
             yield drive(anext(source))

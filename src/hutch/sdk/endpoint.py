@@ -17,7 +17,7 @@ class Endpoint:
     token: str = field(default="", repr=False)
 
     @classmethod
-    def find(cls, url: str | None = None, token: str | None = None) -> "Endpoint":
+    def find(cls, url: str | None = None, token: str | None = None) -> Endpoint:
         """The arguments, or else HUTCH_URL and HUTCH_TOKEN, or else the home's socket."""
         if not (url := (url or os.environ.get("HUTCH_URL", "")).strip()):
             return cls(socket=str(Home.from_environment().socket))

@@ -87,7 +87,7 @@ class AsyncFiles:
                     raise TooLargeError(f"{path} is over {format_size(max_size)}; use stream() or download().")
         return content.getvalue()
 
-    async def stream(self, path: Path, offset: int = 0) -> AsyncGenerator[bytes, None]:
+    async def stream(self, path: Path, offset: int = 0) -> AsyncGenerator[bytes]:
         """The file in pieces, from `offset`."""
         client = self._visit()
         retries = Retries(client)
@@ -183,7 +183,7 @@ class AsyncFiles:
     async def exists(self, path: Path) -> bool:
         try:
             await self.stat(path, follow=True)
-        except (FileMissingError, FileNotDirectoryError):
+        except FileMissingError, FileNotDirectoryError:
             return False
         return True
 
@@ -265,7 +265,7 @@ def _pieces_of(content: Content) -> Callable[[], bytes | Iterator[bytes]]:
 def local_errors(bad_tree: type[HutchError]) -> Iterator[None]:
     try:
         yield
-    except (HutchError, Interrupted):
+    except HutchError, Interrupted:
         raise
     except OSError as error:
         raise file_error(error.errno, error.strerror, error.filename and os.fsdecode(error.filename)) from None

@@ -17,6 +17,7 @@ from .client import Client
 from .files import Path, local_errors
 from .handle import Connected, Connection
 from .reach import Network
+lazy from .build_context import pack_context, read_text
 
 # Called with each piece of text that the job has to show.
 Progress = Callable[[str], object]
@@ -79,8 +80,6 @@ class AsyncImages(Connected):
         progress: Progress | None = None,
     ) -> ImageInfo:
         """`context` is a local directory. `dockerfile` is text: by default that of `file`, or of its Dockerfile."""
-        from .build_context import pack_context, read_text  # Not at the top: it would slow every command.
-
         request: dict[str, object] = {
             "name": image_name(name),
             "args": dict(args or {}),

@@ -19,7 +19,7 @@ def keep_renewing(endpoint: Endpoint, path: str, seconds: float) -> threading.Ev
         while not stop.wait(seconds / _RENEWALS_PER_LEASE):
             try:
                 drive(blocking_client(endpoint).call("PUT", f"{path}/lease", {"lease": seconds}, patience=0))
-            except (NotFoundError, NotRunningError):
+            except NotFoundError, NotRunningError:
                 return
             except HutchError:  # The daemon is away, and grants a whole lease when it returns.
                 pass

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+lazy from tempfile import TemporaryDirectory
 
 from ..guest.tree import Tally
 from ..guest.tree.pack import pack
@@ -15,6 +16,7 @@ from ..models.tasks import REMOTE
 from .client import Client, encode_json, new_id
 from .files import local_errors
 from .transport import Interrupted
+lazy from .checkouts import export
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -79,10 +81,6 @@ def _local_trees(fields: dict[str, Any], file: Path | None, undo: ExitStack) -> 
                 raise InvalidError(f"verify.files: there is no {path}")
             trees.append((content, path))
     if (url := repository.get("url")) and not re.match(REMOTE, url):
-        from tempfile import TemporaryDirectory  # Not at the top: they would slow every command.
-
-        from .checkouts import export
-
         hidden = [path for _, path in trees] + ([file.resolve()] if file and verify.get("files") else [])
         copy = Path(undo.enter_context(TemporaryDirectory(prefix="hutch-")), "source")
         source = (base / os.path.expanduser(url)).resolve()

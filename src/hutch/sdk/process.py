@@ -37,7 +37,7 @@ class AsyncProcess:
     async def info(self) -> ProcessInfo:
         return await self._describe(self._visit(), 0)
 
-    def output(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[Chunk, None]:
+    def output(self, offset: int = 0, *, follow: bool = True) -> AsyncGenerator[Chunk]:
         """Chunks from `offset` until the process ends or, without `follow`, until those there are now."""
         return self._output(self._visit(cursor=offset != 0), offset, follow, None)
 
@@ -109,7 +109,7 @@ class AsyncProcess:
 
     async def _output(
         self, visit: Visit, offset: int, follow: bool, start: dict[str, object] | None
-    ) -> AsyncGenerator[Chunk, None]:
+    ) -> AsyncGenerator[Chunk]:
         """With `start`, the same request also starts the process."""
         cursor = Cursor(offset)
         retries = Retries(visit, self._patience)

@@ -18,6 +18,7 @@ from .process import AsyncProcess
 from .reach import Bucket, BucketOptions, Network
 from .snapshot import SnapshotBase
 from .visit import Timeline
+lazy from .ports.carrier import Forwarder, Tunneller
 
 if TYPE_CHECKING:
     from .ports.carrier import Carrier
@@ -164,16 +165,12 @@ class AsyncSandbox(Connected):
         self, port: int, local_port: int = 0, *, host: str = "127.0.0.1", on_error: OnError | None = None
     ) -> AsyncPortLink:
         """Brings its `port` to this machine: by default to any free port."""
-        from .ports.carrier import Forwarder  # Not at the top: it would slow every command.
-
         return await self._link(Forwarder(self._client.endpoint, self._path, port, (host, local_port or 0), on_error))
 
     async def tunnel(
         self, port: int, local_port: int | None = None, *, host: str = "localhost", on_error: OnError | None = None
     ) -> AsyncPortLink:
         """Has its own localhost:`port` lead to `host`, as this machine sees that: by default to the same port."""
-        from .ports.carrier import Tunneller  # Not at the top: it would slow every command.
-
         local = host, port if local_port is None else local_port
         return await self._link(Tunneller(self._client.endpoint, self._path, port, local, on_error))
 
@@ -260,7 +257,7 @@ class AsyncSandbox(Connected):
     async def __aexit__(self, *_: object) -> None:
         await self.destroy()
 
-    async def _link(self, carrier: "Carrier") -> AsyncPortLink:
+    async def _link(self, carrier: Carrier) -> AsyncPortLink:
         try:
             await self._client.transport.offload(carrier.open)
         except BaseException:

@@ -11,6 +11,7 @@ from contextlib import aclosing, closing
 from datetime import datetime
 from functools import partial
 from typing import Any, Self, Unpack
+lazy import hashlib
 
 from ..guest.framing import CHUNK
 from ..guest.tree import ENTRY, FILE
@@ -95,7 +96,7 @@ class AsyncTask(Connected):
         follow: bool = True,
         streams: Sequence[LogStream] = READABLE,
         attempt: int | None = None,
-    ) -> AsyncGenerator[LogEntry, None]:
+    ) -> AsyncGenerator[LogEntry]:
         """In order, to the task's end unless `follow` is off. It carries on through a restart of the daemon."""
         retries = Retries(self._client)
         while True:
@@ -143,10 +144,8 @@ class AsyncTask(Connected):
     async def artifact(self, path: str = PATCH, *, attempt: int | None = None) -> bytes:
         return b"".join([data async for data in self.stream_artifact(path, attempt=attempt)])
 
-    async def stream_artifact(self, path: str, *, attempt: int | None = None) -> AsyncGenerator[bytes, None]:
+    async def stream_artifact(self, path: str, *, attempt: int | None = None) -> AsyncGenerator[bytes]:
         """It resumes when interrupted, and raises DamagedError at its end if the checksum is wrong."""
-        import hashlib  # Not at the top: it would slow every command.
-
         digest, offset, retries, expected = hashlib.sha256(), 0, Retries(self._client), None
         while not expected or offset < expected.size:
             try:

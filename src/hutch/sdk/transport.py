@@ -1,9 +1,8 @@
 """The little that differs between the blocking client and the asynchronous one."""
 
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-R = TypeVar("R")
 Body = bytes | Iterator[bytes] | None
 CONNECT_SECONDS = 10
 
@@ -35,5 +34,5 @@ class Transport(Protocol):
 
     async def sleep(self, seconds: float) -> None: ...
 
-    async def offload(self, work: Callable[[], R]) -> R:
+    async def offload[R](self, work: Callable[[], R]) -> R:
         """Runs work that may block, such as writing to the local disk."""

@@ -19,7 +19,7 @@ class Timeline:
     client: Client
     generation: int
 
-    def visit(self, generation: int | None = None) -> "Visit":
+    def visit(self, generation: int | None = None) -> Visit:
         return Visit(self, generation)
 
 

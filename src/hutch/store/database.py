@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 import sqlalchemy as sa
 from alembic import command
@@ -13,9 +13,6 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from ..models.errors import HostError, UnavailableError
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Database:
@@ -35,7 +32,9 @@ class Database:
         except sa.exc.DatabaseError as error:
             raise HostError(f"Cannot open {path}: {error.orig}") from error
 
-    async def run(self, query: Callable[Concatenate[sa.Connection, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+    async def run[**P, R](
+        self, query: Callable[Concatenate[sa.Connection, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
         """Runs `query` in a transaction, which is on disk when this returns."""
 
         def transact() -> R:

@@ -62,7 +62,7 @@ class Pack:
             return {}
         return _ended(self, status.st_size, status.st_mtime_ns)
 
-    async def read(self, entry: Stored, offset: int = 0) -> AsyncGenerator[bytes, None]:
+    async def read(self, entry: Stored, offset: int = 0) -> AsyncGenerator[bytes]:
         with self.path.open("rb", buffering=0) as file:
             pieces = _pieces(file, entry.start + offset, entry.size - offset)
             while data := await asyncio.to_thread(next, pieces, b""):

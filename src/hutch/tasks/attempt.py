@@ -5,7 +5,6 @@ import posixpath
 import time
 from collections.abc import Awaitable
 from functools import partial
-from typing import TypeVar
 
 from ..models.errors import DamagedError, FileMissingError, HutchError
 from ..models.manifest import Verify
@@ -25,8 +24,6 @@ from .fleet import Fleet
 from .task import WHOLE_TASK, Task, now
 from .watchdog import Watchdog
 from .workbench import Workbench
-
-R = TypeVar("R")
 
 
 class Attempt:
@@ -82,7 +79,7 @@ class Attempt:
             await task.save(**({"sandbox": info.sandbox} if self._number == 1 else {}))
         return Workbench(task, sandbox, self._number)
 
-    def _in_time(self, work: Awaitable[R]) -> Awaitable[R]:
+    def _in_time[R](self, work: Awaitable[R]) -> Awaitable[R]:
         task = self._task
         limit = task.stage_deadline(task.settings.timeouts.provisioning)
         deadline = limit if task.info.state == "provisioning" else (task.deadline, task.timed_out())

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -21,7 +21,6 @@ from .retries import retrying
 from .scripts import TASK_DIRECTORY
 from .workbench import Workbench
 
-R = TypeVar("R")
 MAX_FILES = 100_000
 # git needs several times a file's size in memory, and `git apply` takes no patch over 1 GiB.
 LARGEST_IN_PATCH = 100 << 20
@@ -63,7 +62,7 @@ class Collector:
         if task.manifest.lifecycle.artifact_patterns or task.journal.oversized.get(self._bench.attempt):
             await self._trying("The artifacts", self._get_artifacts)
 
-    async def _trying(self, what: str, work: Callable[[str], Awaitable[R]]) -> R:
+    async def _trying[R](self, what: str, work: Callable[[str], Awaitable[R]]) -> R:
         async def once(number: int) -> R:
             try:
                 return await work(f"{self._task.journal.round}-{number}")
@@ -177,7 +176,7 @@ class Collector:
                 machine.allotment.freeze_disk(capacity.disk_spare() < 0)
 
 
-async def _finishing(work: Callable[..., R], *arguments: Any) -> R:
+async def _finishing[R](work: Callable[..., R], *arguments: Any) -> R:
     """In a thread, which is waited for even by a caller that is cancelled: it has the pack's files."""
     running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:

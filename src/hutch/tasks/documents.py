@@ -18,7 +18,7 @@ _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool",
 class Node:
     """A mapping's entry has the line of its key. `size` counts values and text with every alias written out."""
 
-    value: "str | list[Node] | dict[str, Node] | None"
+    value: str | list[Node] | dict[str, Node] | None
     line: int
     size: float = 1
     text: str = ""
@@ -34,7 +34,7 @@ class Node:
 def parse(text: bytes) -> Any:
     try:
         return json.loads(text, parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_distinct)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return outline(text).plain()
 
 

@@ -7,16 +7,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..telemetry.logs import log
 from .facilities import Facilities
 from .registry import Registry
 from .stages import Stages
 from .task import Task
-
-if TYPE_CHECKING:
-    from .workflows import Workflows
+lazy from .workflows import Workflows
 
 _LOOK_SECONDS, _STRANDED_SECONDS, _PRUNE_SECONDS = 0.25, 10, 60
 
@@ -101,8 +98,6 @@ class Engine:
 
     def _enqueue(self, rounds: dict[str, int]) -> None:
         if not self._workflows:
-            from .workflows import Workflows  # Not at the top: DBOS is slow to import.
-
             workflows = Workflows(self._database, self._facilities.node, self._take_in_thread, self._bracket)
             workflows.launch()
             self._workflows = workflows

@@ -76,7 +76,7 @@ def _sound(record: stored.TaskRecord) -> stored.TaskRecord:
     try:
         task_from_json(json.loads(record.info))
         Journal.model_validate(json.loads(record.journal))
-    except (ValueError, TypeError, LookupError):
+    except ValueError, TypeError, LookupError:
         log.error("a task's record is damaged", task=record.id)
         why = "Its record is damaged."
         info = TaskInfo(record.id, record.name, record.project, record.node, "pending", "?", record.labels, now())

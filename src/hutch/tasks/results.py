@@ -10,7 +10,7 @@ from .artifacts import Pack, Stored, packs_of
 from .task import Task
 
 
-async def log_of(task: Task, cursor: int, follow: bool, quiet: float) -> AsyncGenerator[list[LogEntry], None]:
+async def log_of(task: Task, cursor: int, follow: bool, quiet: float) -> AsyncGenerator[list[LogEntry]]:
     """In batches, to the end of the task if it is to `follow`. One is empty at the start, and after `quiet` seconds."""
     log = task.log
 

@@ -4,12 +4,10 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from itertools import count
-from typing import TypeVar
 
 from ..host.config import Retry
 from .failure import Failure, Passing
 
-R = TypeVar("R")
 _JITTER = 0.15
 
 
@@ -17,7 +15,7 @@ def delay(policy: Retry, failures: int) -> float:
     return min(policy.first * 2.0 ** min(failures - 1, 50), policy.longest) * random.uniform(1 - _JITTER, 1 + _JITTER)
 
 
-async def retrying(policy: Retry, work: Callable[[int], Awaitable[R]], note: Callable[[str, str], object]) -> R:
+async def retrying[R](policy: Retry, work: Callable[[int], Awaitable[R]], note: Callable[[str, str], object]) -> R:
     """`work` is given the number of the try, and is tried again after a Passing."""
     for number in count(1):
         try:

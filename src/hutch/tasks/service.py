@@ -32,7 +32,7 @@ class Tasks:
         self._loops: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator["Tasks"]:
+    async def running(self) -> AsyncIterator[Tasks]:
         """Takes over from the last daemon, and leaves every task as it stands for the next."""
         await self.registry.load()
         try:

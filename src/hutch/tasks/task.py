@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -27,7 +27,6 @@ from .log import Log
 from .news import News
 from .retries import delay
 
-R = TypeVar("R")
 # In place of an attempt's number.
 WHOLE_TASK = 0
 
@@ -118,7 +117,7 @@ class Task:
             self.journal.verdicts[attempt] = failure.kind, failure.message
         await self.save()
 
-    async def unless_condemned(self, attempt: int | None, work: Awaitable[R], deadline: tuple[float, Failure]) -> R:
+    async def unless_condemned[R](self, attempt: int | None, work: Awaitable[R], deadline: tuple[float, Failure]) -> R:
         """For work that can be dropped at any point. With no `attempt`, only the deadline stops it."""
         working = asyncio.ensure_future(work)
         working.add_done_callback(lambda _: self.news.tell())

@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from types import NoneType
-from typing import TypeVar
 
 from ..guest.framing import CHUNK, OFFSET, Kind
 from ..models.errors import (
@@ -37,7 +36,6 @@ from .retries import delay
 from .scripts import python_script
 from .task import Task, now
 
-R = TypeVar("R")
 Listener = Callable[[LogStream, bytes, int], Awaitable[None]]
 _PAUSED_SECONDS = 0.25
 _LONGEST_ANSWER, _KEPT_TAIL = 64 << 20, 4096
@@ -59,7 +57,7 @@ class Workbench:
     def source(self, step: str) -> int:
         return source_of(self.sandbox.info.id, step)
 
-    async def reach(self, call: Callable[[], Awaitable[R]], patience: float | None = None) -> R:
+    async def reach[R](self, call: Callable[[], Awaitable[R]], patience: float | None = None) -> R:
         """Tries until the sandbox has not answered for `patience`. A pause is waited out while there is time."""
         task, sandbox, began = self.task, self.sandbox, time.monotonic()
         policy, patience = task.settings.retries.reach, patience or task.settings.timeouts.reach
@@ -146,7 +144,7 @@ class Workbench:
         except TimeoutError:
             raise ScriptError("it did not end in time") from None
 
-    async def script(self, step: str, name: str, answer: type[R], seconds: float, **arguments: object) -> R:
+    async def script[R](self, step: str, name: str, answer: type[R], seconds: float, **arguments: object) -> R:
         """Runs one of `inside` as root."""
         command, env = python_script(name)
         env |= {"HUTCH_ARGUMENTS": json.dumps(arguments), "LD_PRELOAD": ""}

@@ -98,7 +98,7 @@ async def close_watch(request: Request, sandbox: str, watch: ClientId) -> Respon
     return done()
 
 
-async def _in_frames(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+async def _in_frames(pieces: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
     async with aclosing(pieces):
         async for piece in pieces:
             yield HEADER.pack(Kind.DATA, len(piece))  # Apart, which saves a copy at each end.

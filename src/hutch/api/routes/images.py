@@ -81,11 +81,11 @@ def _answer(request: Request, job: Job) -> Response:
     return JsonStream(_result_alone(job))
 
 
-async def _result_alone(job: Job) -> AsyncGenerator[bytes, None]:
+async def _result_alone(job: Job) -> AsyncGenerator[bytes]:
     yield to_json(await job(quietly))
 
 
-async def _in_frames(job: Job) -> AsyncGenerator[bytes, None]:
+async def _in_frames(job: Job) -> AsyncGenerator[bytes]:
     news: asyncio.Queue[str] = asyncio.Queue(16)
     working = asyncio.create_task(job(news.put))
     reading = asyncio.create_task(news.get())

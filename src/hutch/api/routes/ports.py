@@ -122,5 +122,5 @@ class _WebSocketWire:
     async def _send(self, content: dict[str, object]) -> None:
         try:
             await self._socket.send({"type": "websocket.send", **content})
-        except (WebSocketDisconnect, RuntimeError):
+        except WebSocketDisconnect, RuntimeError:
             raise ConnectionResetError from None

@@ -112,14 +112,14 @@ async def detach_terminal(request: Request, sandbox: str, process: ClientId, vie
     return done()
 
 
-async def _as_frames(output: processes.Output, connected: AbstractContextManager[None]) -> AsyncGenerator[bytes, None]:
+async def _as_frames(output: processes.Output, connected: AbstractContextManager[None]) -> AsyncGenerator[bytes]:
     with connected:
         async with aclosing(output):
             async for item in output:
                 yield frame(Kind.RESULT, to_json(item)) if isinstance(item, ProcessInfo) else frame(*item)
 
 
-async def _as_json(output: processes.Output) -> AsyncGenerator[bytes, None]:
+async def _as_json(output: processes.Output) -> AsyncGenerator[bytes]:
     streams = {Kind.STDOUT: bytearray(), Kind.STDERR: bytearray()}
     kept = 0
     async with aclosing(output):

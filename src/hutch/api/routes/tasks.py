@@ -51,7 +51,7 @@ class Events(Stream):
 
     media_type = "text/event-stream"
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None], patience: float, dropped: Callable[[], object]) -> None:
+    def __init__(self, pieces: AsyncGenerator[bytes], patience: float, dropped: Callable[[], object]) -> None:
         super().__init__(pieces, headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
         self._patience, self._dropped = patience, dropped
 
@@ -140,7 +140,7 @@ async def read_task_log(
     """Each event's id is its cursor. The last is called `end`, and has the task."""
     tasks, found = _tasks(request), await _find(request, task)
 
-    async def events() -> AsyncGenerator[bytes, None]:
+    async def events() -> AsyncGenerator[bytes]:
         async with aclosing(results.log_of(found, last_event_id or cursor, follow, BEAT_SECONDS)) as batches:
             async for entries in batches:
                 wanted = (e for e in entries if e.stream in stream and (not attempt or e.attempt in (attempt, None)))

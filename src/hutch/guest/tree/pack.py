@@ -13,7 +13,7 @@ _BATCH = 1 << 17
 _READ = os.O_RDONLY | os.O_NONBLOCK
 
 
-def pack(path: str, tally: Tally) -> Generator[bytes, None, None]:
+def pack(path: str, tally: Tally) -> Generator[bytes]:
     """`path` itself may be a link, and is followed. Links below it are carried as links."""
     batch: list[bytes] = []
     size = 0

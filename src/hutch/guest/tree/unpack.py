@@ -15,7 +15,7 @@ from ..replacement import Replacement, make_directories, temporary_name
 from . import DIRECTORY, ENTRY, FILE, HARDLINK, LEAVE, MAX_TARGET, SKIPPED, SYMLINK, Tally, TreeError
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
-_Parser = Generator[None, None, None]
+_Parser = Generator[None]
 Unfinished = set[tuple[int, int, bytes]]
 
 

@@ -8,10 +8,9 @@ import stat
 import sys
 import tarfile
 import zlib
+from compression import zstd
 from pathlib import Path
 from typing import Any
-
-import zstandard
 
 from ...models.errors import BuildError, HostError, HutchError, disk_full
 from . import tree
@@ -24,7 +23,7 @@ from .streams import TarStream
 
 # What the standard library's readers make of input that is not what it claims to be.
 _MALFORMED = (
-    *(tarfile.TarError, zlib.error, lzma.LZMAError, zstandard.ZstdError, EOFError, ArithmeticError),
+    *(tarfile.TarError, zlib.error, lzma.LZMAError, zstd.ZstdError, EOFError, ArithmeticError),
     *(ValueError, LookupError, TypeError, AttributeError, RecursionError, MemoryError),
 )
 

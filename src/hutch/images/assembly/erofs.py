@@ -17,6 +17,7 @@ from pathlib import Path
 
 from ...guest.framing import CHUNK
 from ...guest.tree import MAX_ENTRIES
+from ...host import kernel
 from ...host.disks import extents
 from ...models.errors import BuildError, DamagedError
 from .tree import LONGEST_NAME, Node, descendants, new_directory
@@ -50,7 +51,7 @@ class Erofs:
             raise DamagedError(f"{path} is damaged.") from None
 
     @classmethod
-    def copy(cls, original: Path, path: Path) -> "Erofs":
+    def copy(cls, original: Path, path: Path) -> Erofs:
         with original.open("rb") as source, path.open("xb") as copy:
             copy.truncate(os.fstat(source.fileno()).st_size)
             for start, end in extents(source.fileno()):
@@ -76,7 +77,7 @@ class Erofs:
             self._resize()
         return node
 
-    def take(self, source: "Erofs", node: Node) -> Node:
+    def take(self, source: Erofs, node: Node) -> Node:
         """A copy of another image's node, without its children."""
         copy = Node(node.mode, node.uid, node.gid, node.modified, target=node.target)
         if node.is_file:
@@ -240,6 +241,6 @@ def _copy_range(source: int, start: int, destination: int, at: int, size: int) -
     """Shares the blocks, on a file system that can."""
     done = 0
     while done < size:
-        if not (count := os.copy_file_range(source, destination, size - done, start + done, at + done)):
+        if not (count := kernel.copy_file_range(source, destination, size - done, start + done, at + done)):
             raise DamagedError("An image's file is shorter than it should be.")
         done += count

@@ -3,13 +3,11 @@
 import bz2
 import gzip
 import hashlib
-import io
 import lzma
 import tarfile
 from collections.abc import Callable, Iterator
+from compression import zstd
 from typing import IO, Any, cast
-
-import zstandard
 
 from ...guest.framing import CHUNK
 from ...guest.tree import MAX_ENTRIES
@@ -20,9 +18,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
     b"BZh": bz2.BZ2File,
     b"\xfd7zXZ\0": lzma.LZMAFile,
-    b"\x28\xb5\x2f\xfd": lambda file: io.BufferedReader(
-        cast(io.RawIOBase, zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True))
-    ),
+    b"\x28\xb5\x2f\xfd": zstd.open,
 }
 
 

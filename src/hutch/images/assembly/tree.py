@@ -24,7 +24,7 @@ class Node:
     size: int = 0
     block: int = 0
     target: bytes = b""
-    children: dict[bytes, "Node"] = field(default_factory=dict)
+    children: dict[bytes, Node] = field(default_factory=dict)
 
     @property
     def is_directory(self) -> bool:

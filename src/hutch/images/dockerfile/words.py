@@ -19,7 +19,7 @@ class Words:
         self._variables: Mapping[str, str] = {}
         self._text, self._at = "", 0
 
-    def with_variables(self, variables: Mapping[str, str]) -> "Words":
+    def with_variables(self, variables: Mapping[str, str]) -> Words:
         words = copy.copy(self)
         words._variables = variables
         return words

@@ -23,7 +23,7 @@ _BURST_SECONDS = 0.05
 class Names:
     """A guest is given a stand-in for the address of a name that matters, so that a connection says which it meant."""
 
-    def __init__(self, inherited: "Names | None" = None) -> None:
+    def __init__(self, inherited: Names | None = None) -> None:
         self._stand_ins: OrderedDict[Address, str] = OrderedDict(inherited._stand_ins if inherited else {})
         self._real: OrderedDict[Address, str] = OrderedDict(inherited._real if inherited else {})
 

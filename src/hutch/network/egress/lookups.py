@@ -37,7 +37,7 @@ async def answer(outside: Outside, guest: Guest, packet: bytes, over_tcp: bool) 
         query = dns.message.from_wire(packet[:_LONGEST_QUERY])
         reply = dns.message.make_response(query, recursion_available=True)
         (question,) = query.question
-    except (dns.exception.DNSException, ValueError):
+    except dns.exception.DNSException, ValueError:
         return None
     asked = question.name.to_text(omit_final_dot=True)
     try:
@@ -52,7 +52,7 @@ async def answer(outside: Outside, guest: Guest, packet: bytes, over_tcp: bool) 
         reply.set_rcode(dns.rcode.NXDOMAIN)  # Clients try again after any other refusal.
     except dns.resolver.NXDOMAIN:
         reply.set_rcode(dns.rcode.NXDOMAIN)
-    except (dns.exception.DNSException, OSError):
+    except dns.exception.DNSException, OSError:
         reply.set_rcode(dns.rcode.SERVFAIL)
     return reply.to_wire(max_size=65535 if over_tcp else max(query.payload, 512), prefer_truncation=True)
 

@@ -21,7 +21,7 @@ _NO_BODY = (204, 304)
 class Watched(HttpRelay):
     """Plain HTTP. Each request on a connection may name another host."""
 
-    def __init__(self, client: Wire, flow: "Flow", server: Wire | None) -> None:
+    def __init__(self, client: Wire, flow: Flow, server: Wire | None) -> None:
         super().__init__(client, server)
         self._flow = flow
 
@@ -78,7 +78,7 @@ class Watched(HttpRelay):
 class Intercepted(Watched):
     """HTTP whose TLS ends here, with a certificate for `name`."""
 
-    def __init__(self, client: Wire, flow: "Flow", server: Wire | None, name: str) -> None:
+    def __init__(self, client: Wire, flow: Flow, server: Wire | None, name: str) -> None:
         super().__init__(client, flow, server)
         self._name = name
         self._sent: set[bytes] = set()

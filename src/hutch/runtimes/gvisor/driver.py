@@ -23,7 +23,7 @@ _NEARLY_FULL = 16 << 20
 
 
 class GvisorInstance:
-    def __init__(self, runtime: "Gvisor", directory: Path, process: HostProcess) -> None:
+    def __init__(self, runtime: Gvisor, directory: Path, process: HostProcess) -> None:
         self._build, self._directory, self._process = runtime.build, directory, process
         self._runsc = Runsc(runtime.program, directory)
         self.saved: Saved = {"pid": process.pid, "started": process.started}
@@ -102,7 +102,7 @@ class Gvisor:
     def __init__(self, program: Path, build: str) -> None:
         self.program, self.build = program, build
 
-    def using(self, program: Path, build: str) -> "Gvisor":
+    def using(self, program: Path, build: str) -> Gvisor:
         return Gvisor(program, build)
 
     async def start(self, launch: Launch, state: Path | None, console: int) -> GvisorInstance:

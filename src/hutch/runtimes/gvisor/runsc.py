@@ -6,7 +6,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from ...host import namespaces, programs
+from ...host import kernel, namespaces, programs
 from ...host.processes import HostProcess
 from ...models.errors import HostError
 from ..interface import Launch, TooSlow
@@ -51,7 +51,7 @@ class Runsc:
             sources = [share.mount(self._directory / f"volume{n}") for n, share in enumerate(launch.shares)]
             (self._directory / "config.json").write_text(json.dumps(describe(launch, sources)))
             # A copy, because runsc hands its standard input over to the sandbox's user.
-            with open(os.memfd_create("agent"), "r+b") as agent:
+            with open(kernel.memfd_create("agent"), "r+b") as agent:
                 agent.write(launch.agent)
                 agent.seek(0)
                 join = ["sh", "-c", _JOIN, "sh", *launch.cgroup.entrances(), "--"]

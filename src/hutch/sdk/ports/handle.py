@@ -20,7 +20,7 @@ class AsyncPortLink:
     `host` and `port` are where it listens: on this machine for a forward, and in the sandbox for a tunnel.
     """
 
-    def __init__(self, transport: Transport, carrier: "Carrier") -> None:
+    def __init__(self, transport: Transport, carrier: Carrier) -> None:
         self.host, self.port = carrier.address
         self._transport, self._carrier = transport, carrier
 

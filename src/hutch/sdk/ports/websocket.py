@@ -36,7 +36,7 @@ class WebSocketWire:
             await self._socket.send_str(END_OF_DIRECTION)
         self._finished = True
 
-    async def __aenter__(self) -> "WebSocketWire":
+    async def __aenter__(self) -> WebSocketWire:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:

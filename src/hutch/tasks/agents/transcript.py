@@ -64,7 +64,7 @@ class Transcript(ABC):
     def _take(self, line: bytes) -> str | None:
         try:
             event = json.loads(line)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return line[:2000].decode(errors="replace").strip()
         self.spoke = True
         with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
@@ -82,7 +82,7 @@ class Transcript(ABC):
         before = self._recent.pop(key := str(reply)[:100], None)
         self._progress.turns += is_turn and before is None
         fresh, cached, output = (max(new - old, 0) for new, old in zip(tokens, before or (0, 0, 0), strict=True))
-        self._recent[key] = tuple(map(max, tokens, before or tokens))  # type: ignore[assignment]
+        self._recent[key] = tuple(map(max, tokens, before or tokens, strict=True))  # type: ignore[assignment]
         if len(self._recent) > _KEPT:
             del self._recent[next(iter(self._recent))]
         self._add((fresh, cached, output))
