@@ -31,6 +31,7 @@ def call_agent_that_replies(reply, monkeypatch):
                 await agent.call("process", {}, ProcessInfo, seconds=0.3)
             finally:
                 agent.close(UnavailableError)
+                server.abort_clients()
 
     asyncio.run(call())
 

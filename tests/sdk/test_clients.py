@@ -11,7 +11,7 @@ import hutch
 from hutch import AsyncSandbox, InvalidError, Sandbox, UnreachableError
 
 
-@pytest.mark.parametrize("name", ["Sandbox", "Process", "Files", "Watch", "Pools", "Snapshot", "Images"])
+@pytest.mark.parametrize("name", ["Sandbox", "Process", "Files", "Watch", "Pools", "Snapshot", "Images", "Task"])
 def test_the_blocking_and_asynchronous_classes_match(name):
     def methods(kind):
         found = {name: getattr(kind, name) for name in dir(kind) if not name.startswith("_")}

@@ -102,7 +102,6 @@ def test_the_asynchronous_class(daemon, tmp_path):
 
     printed, state, patch = asyncio.run(use())
     assert (printed, state, patch.endswith(b"+one\n")) == ([b"one\n"], "completed", True)
-    assert {name for name in dir(AsyncTask) if name[0] != "_"} == {n for n in dir(Task) if n[0] != "_"} - {"last_seen"}
     (tmp_path / "task.yaml").write_text("\nagnet: {}")
     with pytest.raises(InvalidError, match=r"task\.yaml, line 2: unknown field 'agnet'"):
         Task.submit(tmp_path / "task.yaml")

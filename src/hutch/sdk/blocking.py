@@ -1,5 +1,6 @@
 """The blocking classes: the asynchronous ones, method for method, over the blocking transport."""
 
+import builtins
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping
 from functools import wraps
 from typing import Any, Concatenate, Self, Unpack
@@ -184,7 +185,7 @@ class Snapshot:
         sandbox: str | HasId | None = None,
         deleted: bool = False,
         **connection: Unpack[Connection],
-    ) -> list[Self]:
+    ) -> builtins.list[Self]:
         """See `AsyncSnapshot.list`."""
         found = drive(_OverBlockingSnapshot.list(tags, sandbox=sandbox, deleted=deleted, **connection))
         return [cls(each) for each in found]
@@ -227,7 +228,7 @@ class Sandbox:
     @classmethod
     def list(
         cls, tags: Mapping[str, str] | None = None, *, destroyed: bool = False, **connection: Unpack[Connection]
-    ) -> list[Self]:
+    ) -> builtins.list[Self]:
         """See `AsyncSandbox.list`."""
         return [cls(each) for each in drive(_OverBlockingSandbox.list(tags, destroyed=destroyed, **connection))]
 

@@ -1,5 +1,6 @@
 """`AsyncTask`, method for method, over the blocking transport."""
 
+import builtins
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
@@ -51,7 +52,7 @@ class Task:
         *,
         state: TaskState | Sequence[TaskState] = (),
         **connection: Unpack[Connection],
-    ) -> list[Self]:
+    ) -> builtins.list[Self]:
         """See `AsyncTask.list`."""
         return [cls(each) for each in drive(_OverBlocking.list(labels, state=state, **connection))]
 

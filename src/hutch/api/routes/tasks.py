@@ -127,7 +127,7 @@ async def collect_task(request: Request, task: str) -> Response:
     return Json(found.info)
 
 
-@router.get("/tasks/{task}/logs", response_class=Events)
+@router.get("/tasks/{task}/logs", status_code=200, response_class=Events)
 async def read_task_log(
     request: Request,
     task: str,
