@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from hutch import HutchError, Sandbox, Secrets, Snapshot, Task
+from hutch import ConflictError, HutchError, Sandbox, Secrets, Snapshot, Task
 from hutch.host.processes import HostProcess
 
 from .daemon import Daemon, eventually
@@ -152,8 +152,11 @@ class Chaos:
                 assert self._met_a_full_disk(info), info
                 self.counts["collected again"] += 1
                 time.sleep(0.5)
-                _insist(task.collect)
-            if info.failure != "disk_full":
+                try:
+                    _insist(task.collect)
+                except ConflictError:  # The sandbox that was kept has been killed too.
+                    break
+            if info.failure not in ("disk_full", "collection", "sandbox_lost"):
                 return
             assert self._met_a_full_disk(info), info
             self.counts["failed on a full disk, and retried"] += 1

@@ -6,6 +6,7 @@ from support.disks import filled
 from support.tasks import GATE, events, let_go, outcome, output, run, sandbox_of, submit, until_output
 
 from hutch import DamagedError, FileError, HostFullError, NotFoundError, Sandbox
+from hutch.tasks.artifacts import Pack, Packer
 
 MAKE = """
 mkdir -p reports/deep /tmp/out .git; echo a >reports/a.xml; echo b >reports/deep/.b; echo c >/tmp/out/c; echo d >d.xml
@@ -20,7 +21,12 @@ def test_artifacts_keep_their_paths_and_have_checksums(daemon, tmp_path):
     paths = ["changes.patch", "/tmp/out/c", "/workspace/changes.patch", "d.xml", "reports/a.xml", "reports/deep/.b"]
     assert [each.path for each in listed] == paths
     for each in listed:
-        assert hashlib.sha256((tmp_path / "out" / each.path.lstrip("/")).read_bytes()).hexdigest() == each.sha256
+        assert (
+            hashlib.sha256(
+                (tmp_path / "out" / ("_root" * each.path.startswith("/") + each.path)).read_bytes()
+            ).hexdigest()
+            == each.sha256
+        )
     assert ((tmp_path / "out/d.xml").stat().st_mode & 0o7777, task.artifact("reports/deep/.b")) == (0o755, b"b\n")
     assert events(task, "warning") == ["No file matches absent/*"]
     assert daemon.http.get(f"/tasks/{task.id}/artifacts/content?path=d.xml&offset=1").content == b"\n"
@@ -92,3 +98,13 @@ def test_retention_leaves_the_record_and_the_patch(daemon_with):
     )
     with pytest.raises(NotFoundError, match="past its retention"):
         failed.events()
+
+
+def test_a_file_does_not_resume_with_anothers_bytes(tmp_path):
+    packer = Packer(pack := Pack(tmp_path / "files.pack"))
+    packer.end(packer.begin("empty so far", 0o644, "1"), "It stopped coming.")
+    packer.add(packer.begin("later", 0o644, "2"), b"half")
+    packer.close()
+    packer = Packer(pack)
+    assert (packer.resume("empty so far"), packer.resume("later").size) == (None, 4)
+    packer.close()

@@ -11,6 +11,9 @@ from hutch import Task
 
 def test_flags_alone_take_a_repository_to_a_patch(daemon, tmp_path):
     commit(tmp_path, {"file": "one\n"})
+    (tmp_path / "hutch-results").symlink_to("/tmp")
+    assert "hutch-results is a link" in daemon.cli("task", "run", "--", "true", cwd=tmp_path).stderr
+    (tmp_path / "hutch-results").unlink()
     flags = ["--repo", ".", "--id", "flags", "--verify", "grep -q two file", "--artifact", "*.txt", "-e", "WORD=two"]
     done = daemon.cli("task", "run", *flags, "--", "sh", "-c", "echo $WORD | tee -a file made.txt", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, "two\n")

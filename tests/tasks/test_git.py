@@ -3,7 +3,7 @@ from support.daemon import eventually
 from support.forge import TOKEN, commit, git
 from support.tasks import events, outcome, output, run, submit
 
-from hutch import Sandbox, Secrets
+from hutch import InvalidError, Sandbox, Secrets
 
 pytestmark = pytest.mark.slow
 
@@ -18,12 +18,15 @@ def test_a_shallow_clone_of_a_branch_or_a_commit_with_submodules(daemon, forge):
         {"file": "second\n", ".gitmodules": '[submodule "m"]\npath = module\nurl = git@git.example.com:git/module\n'},
     )
     git(root, "branch", "no", first)
-    look = "cat file module/inner; git rev-list --count HEAD; git branch --show-current"
+    look = "cat file module/inner; git rev-list --count --all; git branch --show-current"
     asked = [{}, {"branch": "no"}, {"commit": first}, {"commit": first[:7], "branch": "work"}]
     tasks = [submit(look, repository={"url": forge.url("outer")} | more) for more in asked]
     expected = ["second\npinned\n1\nmain\n", "first\n1\nno\n", "first\n1\n", "first\n1\nwork\n"]
     assert [task.wait() and output(task) for task in tasks] == expected
     assert [task.last_seen.commit for task in tasks[1:]] == [first] * 3
+    Secrets().set("GIT", TOKEN, hosts=["git.example.com"])
+    task = run("echo x >>module/inner", repository={"url": forge.url("outer"), "secret": "GIT", "push_branch": "b"})
+    assert "inside a submodule" in task.last_seen.error
 
 
 def test_what_cannot_succeed_is_not_tried_again(daemon, forge):
@@ -61,15 +64,22 @@ def test_passing_faults_are_tried_again_and_many_open_a_circuit(daemon, forge):
 
 
 def test_only_staging_has_the_credential_and_it_pushes_the_result(daemon, forge):
-    base = commit(root := forge.directory / "private-b", {"file": "0\n"})
+    commit(root := forge.directory / "private-b", {"file": "0\n", "legacy.txt": "a\r\n", "old/a": "a"})
+    base = commit(root, {".gitattributes": "*.txt text\n"})
     Secrets().set("GIT", TOKEN, hosts=["git.example.com"])
     repository = {"url": forge.url("private-b"), "secret": "GIT", "push_branch": "result"}
     pry = "env | grep -c hutch-secret; grep -rlc hutch-secret .git; git ls-remote origin || echo refused"
     first = run(
-        f"{pry}; echo 1 >>file", repository=repository, sandbox={"network": "public"}, metadata={"name": "Count"}
+        f"{pry}; echo 1 >>file; rm -r old; echo x >old",
+        repository=repository,
+        sandbox={"network": "public"},
+        metadata={"name": "Count"},
     )
     assert (outcome(first), output(first)) == (("completed", None), "0\nrefused\n")
     assert git(root, "log", "-1", "--format=%H %P %s", "result") == f"{first.last_seen.pushed} {base} Count"
+    assert git(root, "diff", "--name-status", base, "result").split() == ["M", "file", "A", "old", "D", "old/a"]
+    with pytest.raises(InvalidError, match="began with a clone"):
+        submit("true", repository=repository | {"from_task": submit("true").id})
     second = run("echo 2 >>file", repository=repository | {"from_task": first.id})
     assert git(root, "rev-parse", "result", "result~").split() == [second.last_seen.pushed, first.last_seen.pushed]
     assert git(root, "show", "result:file") == "0\n1\n2"

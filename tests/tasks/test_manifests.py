@@ -55,6 +55,16 @@ def test_values_mean_what_they_look_like(saved):
     assert read_manifest(json.dumps(manifest.as_given(), indent="\t").encode()) == manifest
 
 
+def test_a_null_is_left_out_at_any_depth():
+    text = AGENT + "sandbox: {network: {allow: [a.com], deny: }, mounts: {/b: {url: 's3://bucket', region: null}}}"
+    sandbox = read_manifest(text.encode()).sandbox
+    assert (sandbox.network.deny, sandbox.mounts["/b"].region) == ([], "us-east-1")
+    assert (
+        read_manifest(b"agent: {kind: claude, prompt: x, base_url: 'http://a.com:/v1'}").agent.base_url
+        == "http://a.com/v1"
+    )
+
+
 def test_anchors_and_merges():
     text = AGENT + "metadata: {labels: &l {a: b}}\nsandbox: {tags: {<<: *l, c: d}, env: *l}"
     sandbox = read_manifest(text.encode()).sandbox
@@ -85,6 +95,9 @@ def test_anchors_and_merges():
         ("agent: {kind: codex, prompt: x, max_cost: 1}", "needs prices"),
         ('{"agent": {"kind": "claude"},\n "agent": {}}', "line 2: 'agent' is already given"),
         ('{"agent": {"kind": "claude", "prompt": "x"},\n "attempts": 0}', "line 2: attempts"),
+        (AGENT + "setup: [npm ci, npm test]", "join them with &&"),
+        (AGENT + "setup: !%c0%80 x", "YAML tag"),
+        (AGENT + "repository: {from_task: a, url: 'https://example.com/a'}", "only for push_branch"),
         ("metadata: {}", "agent: Field required"),
         ("", "a manifest is a mapping"),
         (AGENT.encode() + "setup: café".encode("latin-1"), "line 2: .* UTF-8"),

@@ -79,6 +79,22 @@ def test_what_setup_left_is_not_the_agents_for_being_unignored(daemon, repositor
     assert changed(task) == [".gitignore", "ignored/touched"]
 
 
+def test_the_patch_has_what_git_tracks_in_ignored_places_and_fits_a_checkout_without_setup(daemon, repository):
+    git(repository, "submodule", "add", "-q", "-f", "../module", "ignored/module")
+    commit(repository, {"ignored/built": "built\n"})
+    (repository.parent / "personal").write_text("*.pyc\n")
+    git(repository, "config", "core.excludesFile", repository.parent / "personal")
+    command = """
+        git mv ignored/built ignored/renamed; echo x >forced.log; git add -f forced.log; touch a.pyc touched-lock
+        echo more >>ignored/module/inner; echo x >ignored/module/new.log; echo more >>lock; rm temporary
+    """
+    task = run(command, repository={"url": repository}, setup="echo setup | tee lock touched-lock temporary")
+    names = ["built", "module/inner", "module/new.log", "renamed"]
+    assert changed(task) == ["forced.log", *(f"ignored/{name}" for name in names), "lock"]
+    git(repository, "apply", input=task.artifact())
+    assert (repository / "lock").read_text() == "setup\nmore\n"
+
+
 def test_what_is_uploaded_of_a_local_repository(daemon, repository):
     first = git(repository, "rev-parse", "HEAD~")
     git(repository, "branch", "1.10", first)
@@ -130,10 +146,13 @@ def test_verifys_files_are_out_of_the_agents_reach(daemon, repository):
     task = Task.submit(repository / "task.yaml")
     assert (outcome(task), output(task)) == (("completed", None), "real\ntest\ntext")
     assert b"real" not in task.artifact()
+    verify = {"command": "cat /tests/a link/b /opt/b; touch /tests/made", "files": {"/tests/a": "1", "link/b": "2"}}
+    task = run("ln -s /opt link", setup="printf 3 >/opt/b", verify=verify, lifecycle={"artifact_patterns": "/tests"})
+    assert (output(task), [each.path for each in task.artifacts()[1:]]) == ("123", ["/tests/made"])
 
 
 @pytest.mark.slow
 def test_a_file_too_large_for_a_patch_is_an_artifact(daemon):
-    task = run("truncate -s 101M huge; echo x >small")
+    task = run("mv old huge; echo x >small", setup="truncate -s 101M old untouched")
     assert (changed(task), [(a.path, a.size) for a in task.artifacts()[1:]]) == (["small"], [("huge", 101 << 20)])
-    assert "huge" in events(task, "warning")[0]
+    assert events(task, "warning")[0].endswith(": huge, old")

@@ -136,6 +136,47 @@ def test_a_lost_sandbox_and_a_reboot_go_on_from_the_last_checkpoint(daemon):
     assert all("Work since then is repeated" in each for each in events(task, "resumed"))
 
 
+def test_a_pause_that_cannot_be_resumed_is_a_loss_and_a_pause_is_no_hang(daemon_with):
+    daemon = daemon_with("checkpoint_share = 1\ntimeouts = {no_output = 6, health_check = 0.1}")
+    damaged = submit(COUNT, lifecycle=OFTEN)
+    until_output(damaged, "\n")
+    after_a_checkpoint(damaged)
+    quiet, sandbox = submit(f"echo up; {GATE}", lifecycle={"on_hang": "cancel"}), sandbox_of(damaged).id
+    until_output(quiet, "up")
+    assert daemon.cli("shutdown").returncode == 0
+    with contextlib.closing(sqlite3.connect(daemon.home / "hutch.db")) as database:
+        (saved,) = database.execute("SELECT paused_in FROM sandboxes WHERE id = ?", [sandbox]).fetchone()
+    os.truncate(next(daemon.home.glob(f"snapshots/{saved}/**/pages.img")), 10)
+    time.sleep(5)
+    daemon.start()
+    assert "goes on from" in eventually(lambda: events(damaged, "resumed"))[0]
+    let_go(quiet)
+    assert outcome(quiet) == ("completed", None)
+
+
+def test_a_loss_late_in_setup_and_a_cancellation_while_the_log_is_stuck(daemon_with):
+    daemon = daemon_with("timeouts = {provisioning = 4, collect = 1, grace = 0}")
+    long_setup, task = (
+        submit("true", setup=f"echo up; {GATE}"),
+        submit(f"echo x >a; echo up; {GATE}; echo on; sleep 600"),
+    )
+    until_output(task, "up")
+    until_output(long_setup, "up")
+    log = next(path for path in daemon.home.glob("tasks/*/log") if b"running" in path.read_bytes())
+    aside = log.rename(log.with_name("aside"))
+    log.symlink_to("/nonexistent/log")
+    let_go(task)
+    time.sleep(0.5)
+    task.cancel()
+    time.sleep(3.5)
+    aside.replace(log)
+    assert (outcome(task), output(task), task.artifact()[-3:]) == (("cancelled", "cancelled"), "up\non\n", b"+x\n")
+    lose(daemon, long_setup)
+    until_output(long_setup, "up", 2)
+    let_go(long_setup)
+    assert outcome(long_setup) == ("completed", None)
+
+
 def test_losses_that_are_not_made_good(daemon):
     fragile = submit(COUNT, lifecycle=OFTEN | {"on_sandbox_loss": "fail"})
     until_output(fragile, "\n")
@@ -184,24 +225,25 @@ def test_checkpoints_keep_to_their_share_of_the_time(daemon_with):
 
 
 def test_preserving_and_retrying(daemon):
-    task = submit(f"{COUNT}; test -e /tmp/mended", lifecycle=OFTEN | {"failure_action": "preserve"})
+    lifecycle = {"checkpoint_every": 2, "failure_action": "preserve"}
+    task = submit(f"echo $RANDOM$RANDOM | tee me; {GATE}; test -e /tmp/mended", lifecycle=lifecycle)
     until_output(task, "\n")
     with pytest.raises(ConflictError, match="still running"):
         task.retry()
     dependant = submit("true", depends_on=[task.id])
+    eventually(lambda: events(task, "checkpoint"))
     let_go(task)
-    until_output(task, "\n", 2)
-    after_a_checkpoint(task)
-    sandbox_of(task).run("pkill -u user -x bash")
     assert (outcome(task), outcome(dependant)) == (("failed_preserved", "agent"), ("failed", "dependency"))
     me = output(task).split()[0]
-    assert daemon.cli("task", "shell", task.id, input="id -un; cat second").stdout == f"user\n{me}\n"
+    assert daemon.cli("task", "shell", task.id, input="id -un; cat me").stdout == f"user\n{me}\n"
     assert sandbox_of(task).last_seen.state == "paused"
     anew = task.retry()
     until_output(anew, "\n")
     assert (output(anew).strip() != me, anew.cancel().retry_of) == (True, task.id)
     onward = task.retry(from_checkpoint=True)
-    until_output(onward, me, 2)
+    with pytest.raises(ConflictError, match="goes on from a checkpoint"):
+        task.remove()
+    until_output(onward, me)
     sandbox_of(onward).files.write("/tmp/mended", "")
     let_go(onward)
     assert (outcome(onward), onward.artifact()) == (("completed", None), task.artifact())

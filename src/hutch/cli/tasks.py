@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..models.errors import ConflictError
-from ..models.tasks import PATCH, READABLE, LogStream, TaskInfo, TaskState
+from ..models.tasks import PATCH, READABLE, RESULTS, LogStream, TaskInfo, TaskState
 from ..models.units import format_size
 from ..sdk.blocking import Sandbox
 from ..sdk.blocking_task import Task
@@ -26,7 +26,7 @@ from .running import start_and_follow
 from .task_flags import labels_of, read_task
 from .task_view import Printer, duration_of, progress_of, summary_of
 
-_RESULTS = Path("hutch-results")
+_RESULTS = Path(RESULTS)
 _TIMED_OUT = 124
 _OWN_TROUBLE = ("provisioning", "sandbox_lost", "collection", "internal")
 
@@ -254,14 +254,13 @@ def _see_through(task: Task, options: argparse.Namespace) -> int:
         return 128 + signal.SIGINT
     info, out = task.last_seen, Path(options.out or _RESULTS / task.id)
     if any(attempt.patch_size is not None for attempt in info.attempts) and task.artifacts():
-        if not options.out:  # Or the next upload of this repository would carry them.
-            _RESULTS.mkdir(exist_ok=True)
-            (_RESULTS / ".gitignore").write_text("*\n")
+        if not options.out:
+            _make_room(out)
         sizes = {each.path: each.size for each in task.download(out)}
         if spent := summary_of(info):
             warn(spent)
         patch = sizes.pop(PATCH, 0)
-        warn(f"git apply {shlex.quote(str(out / PATCH))}" if patch else "The patch is empty.")
+        warn(_how_to_apply(out / PATCH) if patch else "The patch is empty.")
         if sizes:
             warn(f"{len(sizes)} artifact{'s' * (len(sizes) > 1)}, {format_size(sum(sizes.values()))}, in {out}")
     if info.state == "failed_preserved" and info.failure != "collection":
@@ -269,6 +268,22 @@ def _see_through(task: Task, options: argparse.Namespace) -> int:
     if options.json:
         print_json(info)
     return _exit_code(info)
+
+
+def _make_room(out: Path) -> None:
+    """This directory may be an untrusted repository's, with links of its own."""
+    if link := next((path for path in (_RESULTS, out) if path.is_symlink()), None):
+        raise ConflictError(f"{link} is a link. Fetch the results with `hutch task artifacts {out.name} -o DIR`.")
+    _RESULTS.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError), (_RESULTS / ".gitignore").open("x") as patterns:
+        patterns.write("*\n")
+
+
+def _how_to_apply(patch: Path) -> str:
+    """Below the top of a repository, git skips the paths outside without a word."""
+    if Path(".git").exists():
+        return f"git apply {shlex.quote(str(patch))}"
+    return f"At the top of the repository: git apply {shlex.quote(str(patch.absolute()))}"
 
 
 def _report(info: TaskInfo, options: argparse.Namespace) -> int:

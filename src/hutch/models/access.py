@@ -29,7 +29,7 @@ READ_ONLY = ":ro"
 
 def web_url(text: str, login: bool = False, path: bool = True) -> str:
     """Without a last slash. It is never repeated in an error, as it may have a password."""
-    url = urlsplit(text := text.strip().rstrip("/"))
+    url = urlsplit(text := re.sub(r"^(\w+://[^/]*):(?=/|$)", r"\1", text.strip().rstrip("/")))  # An empty port is none.
     if url.scheme not in ("http", "https") or not url.hostname or not re.fullmatch(r"[!-~]+", text) or url.port == 0:
         raise ValueError("must be a URL that starts with http:// or https://")
     if url.query or url.fragment or (url.path and not path) or ("@" in url.netloc and not login):

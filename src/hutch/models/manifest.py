@@ -79,8 +79,18 @@ def _hook(text: str) -> str:
     return text
 
 
+def _words(command: list[str]) -> list[str]:
+    if " " in command[0] and not command[0].startswith(("/", "./")):
+        raise ValueError("a list is one program and its arguments. For several commands, join them with &&")
+    return command
+
+
 def _one_or_more(given: object) -> object:
     return [given] if isinstance(given, str) else given
+
+
+def _without_nulls(given: object) -> object:
+    return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
 def _command_alone(given: object) -> object:
@@ -95,7 +105,8 @@ TaskId = Annotated[
     ),
 ]
 Command = (
-    Annotated[str, system_text(1, (128 << 10) - 1)] | Annotated[list[Argument], Field(min_length=1, max_length=999)]
+    Annotated[str, system_text(1, (128 << 10) - 1)]
+    | Annotated[list[Argument], Field(min_length=1, max_length=999), AfterValidator(_words)]
 )
 Branch = Annotated[str, system_text(1, 255), AfterValidator(_branch)]
 Dollars = Annotated[float, Field(ge=0, le=1e6)]
@@ -110,7 +121,13 @@ class Section(Request):
     def _drop_nulls(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+        kept = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+        # These are the API's own types, in which only a bandwidth can be null.
+        if isinstance(network := kept.get("network"), dict):
+            kept["network"] = {key: each for key, each in network.items() if each is not None or key == "bandwidth"}
+        if isinstance(mounts := kept.get("mounts"), dict):
+            kept["mounts"] = {path: _without_nulls(bucket) for path, bucket in mounts.items()}
+        return kept
 
 
 class Metadata(Section):
@@ -152,6 +169,10 @@ class Repository(Section):
         for name in ("push_branch", "secret", "network"):
             if getattr(self, name) and not self.remote:
                 raise ValueError(f"{name} needs the url of a git server")
+        if self.from_task and self.url and not self.push_branch:
+            raise ValueError("with from_task, a url is only for push_branch")
+        if "username" in self.model_fields_set and not self.secret:
+            raise ValueError("username goes with a secret")
         if self.upload and (self.remote or not self.url):
             raise ValueError("upload goes only with a url that is a local path")
         return self

@@ -43,6 +43,10 @@ LogStream = Literal["stdout", "stderr", "event", "agent"]
 READABLE: tuple[LogStream, ...] = ("stdout", "stderr", "event")
 ENDED = ("completed", "failed", "failed_preserved", "cancelled")
 PATCH = "changes.patch"
+# The directory of a download that has the artifacts whose paths are absolute.
+ABSOLUTE = "_root"
+# Where the CLI puts results. It is never uploaded.
+RESULTS = "hutch-results"
 # How a repository's `url` starts, unless it is a local path.
 REMOTE = r"[A-Za-z][A-Za-z0-9+.-]*://|[\w.-]+@[\w.-]+:"
 

@@ -1,6 +1,5 @@
 """Copies a local repository as a task is to see it: one commit deep, with what is not committed yet."""
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ..models.errors import InvalidError
+from ..models.tasks import RESULTS
 
 _GITLINK = "160000"
 
@@ -32,7 +32,8 @@ def export(source: Path, into: Path, branch: str | None, commit: str | None, hid
         )
 
     def left_out(directory: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(directory, name) in hidden or not _is_carried(Path(directory, name))]
+        paths = (Path(directory, name) for name in names)
+        return [path.name for path in paths if path in hidden or path.name == RESULTS or not _is_carried(path)]
 
     shutil.copytree(source, into, symlinks=True, ignore=left_out)
     return None
@@ -49,8 +50,10 @@ def _export(
     if not (commit := next(filter(None, found), None)) and not as_it_stands:
         raise InvalidError(f"repository: {source} has no branch or commit {revision!r}")
     (into / ".git/info").mkdir(parents=True)
-    with contextlib.suppress(FileNotFoundError):
-        shutil.copyfile(source / exclusions, into / ".git/info/exclude")
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+    personal = _git(source, "config", "--type=path", "core.excludesFile", check=False) or usual
+    patterns = [path.read_bytes() for path in (source / personal, source / exclusions) if path.is_file()]
+    (into / ".git/info/exclude").write_bytes(b"\n".join(patterns))
     _git(into, "init", "--quiet", "--template=", f"--object-format={hashing}", f"--initial-branch={branch or 'main'}")
     for setting in ("core.ignorecase", "core.precomposeunicode"):  # They describe this machine, not the sandbox.
         _git(into, "config", "--unset", setting, check=False)

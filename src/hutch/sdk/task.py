@@ -18,7 +18,7 @@ from ..guest.tree import ENTRY, FILE
 from ..guest.tree.unpack import Unpacker
 from ..models.errors import DamagedError, GuestError, NotFoundError, WaitTimeoutError
 from ..models.records import from_json
-from ..models.tasks import PATCH, READABLE, Artifact, LogEntry, LogStream, TaskInfo, TaskState, task_from_json
+from ..models.tasks import ABSOLUTE, PATCH, READABLE, Artifact, LogEntry, LogStream, TaskInfo, TaskState, task_from_json
 from ..models.units import format_duration, parse_duration
 from . import manifests
 from .client import PASSING, STREAM_SECONDS, Client, Retries, new_id, segment
@@ -172,7 +172,7 @@ class AsyncTask(Connected):
         with local_errors(GuestError):
             os.makedirs(directory, exist_ok=True)
         for each in found:
-            unpacker = Unpacker(each.path.lstrip("/"), "", within=os.fspath(directory))
+            unpacker = Unpacker(ABSOLUTE * each.path.startswith("/") + each.path, "", within=os.fspath(directory))
             with closing(unpacker), local_errors(GuestError):
                 held = ENTRY.pack(FILE, each.mode, time.time_ns(), each.size, 0)
                 # The last piece is held back, so that a file with a wrong checksum never appears.

@@ -144,3 +144,9 @@ def history(connection: sa.Connection, project: str, sandbox: str | None, cursor
 def _record(row: sa.RowMapping) -> SandboxRecord:
     info = SandboxInfo(**{name: row[name] for name in SandboxInfo.__annotations__})
     return SandboxRecord(info, **{name: row[name] for name in SandboxRecord.__annotations__ if name != "info"})
+
+
+def last_resumed(connection: sa.Connection, sandbox: str) -> datetime | None:
+    query = sa.select(sa.func.max(events.c.occurred_at)).where(events.c.sandbox == sandbox, events.c.type == "resumed")
+    found: datetime | None = connection.scalar(query)
+    return found

@@ -45,13 +45,14 @@ class Pack:
         return self.path.with_suffix(".index")
 
     def entries(self) -> dict[str, Stored]:
-        """The last word on each file, without any that a power cut has left unbacked."""
+        """The last word on each file, in order, without any that a power cut has left unbacked."""
         found: dict[str, Stored] = {}
         with contextlib.suppress(FileNotFoundError), self.index.open("rb") as lines:
             size = self.path.stat().st_size
             for line in lines:
                 with contextlib.suppress(ValueError):
                     if (entry := Stored(**json.loads(line))).start + entry.size <= size:
+                        found.pop(entry.path, None)
                         found[entry.path] = entry
         return found
 
@@ -87,6 +88,7 @@ class Packer:
         self._pack, self.entries = pack, pack.entries()
         self._file, self._index = pack.path.open("a+b", buffering=0), pack.index.open("ab", buffering=0)
         self._digest, self._unflushed = hashlib.sha256(), 0
+        self._last = next(reversed(self.entries), None)
 
     @property
     def size(self) -> int:
@@ -95,7 +97,7 @@ class Packer:
     def resume(self, path: str) -> Stored | None:
         """The part of it that is here, if that is the last thing in the pack."""
         entry = self.entries.get(path)
-        if not entry or not entry.version or any(other.start > entry.start for other in self.entries.values()):
+        if not entry or not entry.version or self._last != entry.path:
             return None
         entry.size, entry.sha256, entry.error, self._digest = self.size - entry.start, "", None, hashlib.sha256()
         for data in _pieces(self._file, entry.start, entry.size):
@@ -127,7 +129,7 @@ class Packer:
                 flush(path)
 
     def _record(self, entry: Stored) -> Stored:
-        self.entries[entry.path] = entry
+        self.entries[entry.path], self._last = entry, entry.path
         # The line break comes first, so that a line which was cut short spoils no other.
         line = memoryview(b"\n" + json.dumps(vars(entry)).encode())
         while line:

@@ -1,17 +1,14 @@
 """One attempt, from its first sandbox to its results, through as many sandboxes as it takes."""
 
 import contextlib
-import posixpath
 import time
 from collections.abc import Awaitable
 from functools import partial
 
-from ..models.errors import DamagedError, FileMissingError, HutchError
-from ..models.manifest import Verify
-from ..models.requests import CreateSandbox, Remove
+from ..models.errors import DamagedError, HutchError
+from ..models.requests import CreateSandbox
 from ..models.tasks import AttemptInfo, AttemptState
 from ..models.units import format_duration
-from ..sandboxes import files
 from ..sandboxes.sandbox import Sandbox
 from . import networks, provisioning
 from .agents.adapters import adapter_for
@@ -58,8 +55,8 @@ class Attempt:
             if info.state == "verifying":
                 await task.save()
         elif info.state == "verifying" and verify:
-            if not await bench.process("verify"):
-                await self._place(bench, verify)
+            if verify.files and not await bench.process("verify"):
+                await provisioning.place_files(bench, verify)
             request = provisioning.as_agent(bench, verify.command, {})
             info.verify_exit_code, failure = await Watchdog(bench, "verify").run(request)
             await self._enter("collecting", failure)
@@ -88,6 +85,8 @@ class Attempt:
     async def _new(self) -> Sandbox:
         if sandbox := await self._from_a_checkpoint():
             return sandbox
+        if self._journal.checkpoint:
+            raise Failure("provisioning", f"Checkpoint {self._journal.checkpoint} can no longer be used.")
         if self._journal.restored.pop(self._number, None) is not None:
             await self._task.save()
         if self._info.resumes:
@@ -153,23 +152,6 @@ class Attempt:
             except HutchError as error:
                 raise Failure("provisioning", f"Its sandbox could not be forked: {error}") from None
 
-    async def _place(self, bench: Workbench, verify: Verify) -> None:
-        """As the agent's user, so that no link which it left can borrow root's rights."""
-        task, user = self._task, self._task.info.user
-        for number, (name, content) in enumerate(verify.files.items() if isinstance(verify.files, dict) else ()):
-            path = posixpath.join(str(task.info.workspace), name)
-            try:
-                with contextlib.suppress(FileMissingError):
-                    await bench.reach(
-                        partial(files.change, bench.sandbox, Remove(action="remove", path=path, recursive=True))
-                    )
-                if isinstance(content, str):
-                    await bench.write(path, content.encode(errors="surrogateescape"), user)
-                else:
-                    await bench.unpack(path, task.directory / f"verify-{number}", user)
-            except HutchError as error:
-                raise Failure("verify", f"{name} could not be put in place: {error}") from None
-
     async def _flush_buckets(self, bench: Workbench) -> None:
         try:
             if bench.sandbox.info.mounts:
@@ -182,11 +164,14 @@ class Attempt:
         await self._fleet.destroy(self._fleet.find(number), f"its task gave it up: {reason}"[:500])
         self._note("lost", f"Sandbox {info.sandbox} is lost: {reason}")
         info.sandbox, info.tool = None, None
+        more = task.manifest.lifecycle.artifact_patterns or task.manifest.sandbox.mounts or number in journal.oversized
+        if info.state == "collecting" and info.patch_size is not None and not more:
+            return await self._end()
+        if task.info.state == "provisioning":  # The time that setup took is not the stage's.
+            journal.stage_began = time.time()
         if failure := task.verdict(number) or self._why_not_resume(reason):
-            if info.patch_size is not None or number in journal.salvaged or not self._fleet.checkpoints(number):
+            if not self._turn_to_salvage(failure):
                 return await self._end(failure)
-            journal.salvaged.add(number)
-            journal.verdicts[number] = failure.kind, failure.message
         else:
             info.resumes += 1
             journal.losses[number] = journal.losses.get(number, 0) + 1
@@ -196,15 +181,24 @@ class Attempt:
             pack.remove()
         return await self._enter("starting")
 
+    def _turn_to_salvage(self, failure: Failure) -> bool:
+        """False if there is nothing to gain by that."""
+        journal, number = self._journal, self._number
+        if self._info.patch_size is not None or number in journal.salvaged or not self._fleet.checkpoints(number):
+            return False
+        journal.salvaged.add(number)
+        journal.verdicts[number] = failure.kind, failure.message
+        return True
+
     def _why_not_resume(self, reason: str) -> Failure | None:
         task, lost = self._task, f"Its sandbox was lost: {reason}."
-        if reason.startswith("out of memory"):
+        if reason.startswith("out of memory") and "the host's kernel" not in reason:
             return Failure("out_of_memory", lost)
         if reason == "its time to live ended":
             return Failure("timeout", lost)
         if time.time() >= task.deadline:
             return task.timed_out()
-        if task.manifest.lifecycle.on_sandbox_loss == "fail":
+        if task.manifest.lifecycle.on_sandbox_loss == "fail" or self._journal.only_collecting:
             return Failure("sandbox_lost", lost)
         if self._journal.losses.get(self._number, 0) >= task.settings.resumes:
             return Failure("sandbox_lost", f"{lost} It has been resumed {task.settings.resumes} times in a row.")
@@ -217,7 +211,10 @@ class Attempt:
             self._note("uncollected", failure.message)
             return await self._task.save()
         if not sandbox or sandbox.info.id != info.sandbox or not self._task.info.user:
-            return await self._end(self._task.verdict(self._number) or failure)
+            failure = self._task.verdict(self._number) or failure
+            if info.resumes and self._turn_to_salvage(failure):
+                return await self._task.save()
+            return await self._end(failure)
         if info.state == "starting":  # The agent has not run. What setup left may still say what went wrong.
             with contextlib.suppress(Failure):
                 await Collector(Workbench(self._task, sandbox, self._number)).patch(changed=False)

@@ -21,7 +21,9 @@ async def keep_checkpointing(bench: Workbench) -> None:
     every, share = task.manifest.lifecycle.checkpoint_every, task.settings.checkpoint_share
     assert task.info.started_at
     began, last_took = task.info.started_at.timestamp(), 0.0
-    due = (attempt.checkpoint_at or task.info.started_at).timestamp() + every
+    # A new sandbox has nothing new to save, and a checkpoint would pass for progress since its last loss.
+    since = attempt.checkpoint_at or task.info.started_at
+    due = (max(since, bench.sandbox.info.created_at) if attempt.resumes else since).timestamp() + every
     while every:
         await asyncio.sleep(max(due - time.time(), _IN_FLIGHT_SECONDS))
         if not (machine := bench.sandbox.machine):

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from ..models.errors import FileError, HutchError, TooLargeError
 from ..models.fields import MAX_OFFSET, GuestPath, Mode
-from ..models.tasks import PATCH
+from ..models.tasks import ABSOLUTE, PATCH
 from ..models.units import format_duration, format_size
 from ..sandboxes import files
 from .artifacts import Pack, Packer, Stored, packs_of
@@ -22,8 +22,8 @@ from .scripts import TASK_DIRECTORY
 from .workbench import Workbench
 
 MAX_FILES = 100_000
-# git needs several times a file's size in memory, and `git apply` takes no patch over 1 GiB.
-LARGEST_IN_PATCH = 100 << 20
+# git needs several times a file's size in memory, and `git apply` has a limit.
+LARGEST_IN_PATCH, _LARGEST_PATCH = 100 << 20, 1023 << 20
 _INLINE = 1 << 16
 
 
@@ -85,19 +85,24 @@ class Collector:
                 made = await bench.script(f"patch-{step}", "workspace", _Made, self._timeouts.completing, **arguments)
             if made.oversized:
                 task.journal.oversized[bench.attempt] = made.oversized
-                said = f"Over {format_size(LARGEST_IN_PATCH)}, and so artifacts rather than part of the patch"
+                said = f"Over {format_size(LARGEST_IN_PATCH)}, so artifacts, if they still exist, and not in the patch"
                 bench.note("warning", f"{said}: {', '.join(made.oversized):.1000}", once=True)
         async with self._packing(self._patch) as packer:
             if changed:
                 entry = await self._fetch(packer, PATCH, f"{TASK_DIRECTORY}/private/{PATCH}", 0o644)
             else:
                 packer.end(entry := packer.begin(PATCH, 0o644, ""))
+        if entry.size >= _LARGEST_PATCH:
+            bench.note("warning", "The patch is too large for `git apply`, and has to be split.", once=True)
         return entry.size
 
     async def _get_artifacts(self, step: str) -> None:
         bench, task, limit = self._bench, self._task, self._task.settings.max_artifacts
         patterns, workspace = task.manifest.lifecycle.artifact_patterns, str(task.info.workspace)
         arguments = {"patterns": patterns, "named": task.journal.oversized.get(bench.attempt, []), "most": MAX_FILES}
+        verified = await bench.process("verify") if task.manifest.verify else None
+        placed = list(task.manifest.verify.files) if task.manifest.verify and verified else []
+        arguments |= {"placed": placed, "placed_by": verified.started_at.timestamp() if verified else 0}
         listing = await bench.script(
             f"list-{step}", "matching", _Listing, self._timeouts.collect, workspace=workspace, **arguments
         )
@@ -109,7 +114,7 @@ class Collector:
             room = limit
             for name, size, mode in sorted(listing.files, key=lambda file: file[1]):  # So that most of them fit.
                 path = posixpath.join(workspace, name)
-                name = path if name == PATCH else name
+                name = path if name.split("/")[0] in (PATCH, ABSOLUTE) else name
                 if not ((entry := packer.entries.get(name)) and entry.sha256 and not entry.error):
                     try:
                         if size > room:

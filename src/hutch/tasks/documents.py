@@ -43,6 +43,8 @@ def outline(text: bytes) -> Node:
         return _Reader(yaml.parse(text, yaml.CBaseLoader)).document()
     except yaml.reader.ReaderError as error:
         raise _refusal(text[: error.position].count(b"\n") + 1, f"{error.reason}; save the file as UTF-8") from None
+    except UnicodeDecodeError:
+        raise InvalidError("It has a YAML tag that is not text; quote a value that starts with '!'") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         written = b"".join(text.splitlines()[line : line + 1])

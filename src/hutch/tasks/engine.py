@@ -130,8 +130,8 @@ class Engine:
         assert current
         if self._closed:
             raise asyncio.CancelledError
-        if not (stages := self._stages.get(uid)):  # It had settled when the last daemon stopped.
-            return
+        if not (stages := self._stages.get(uid)):
+            raise LookupError("The last daemon left this workflow, and its task has settled or is in the queue again.")
         self._steps.add(current)
         try:
             await stages.take(step, round)

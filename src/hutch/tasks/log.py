@@ -88,6 +88,10 @@ class Log:
         if not self._syncing:
             self._syncing = self._background.start(self._keep_syncing())
 
+    @property
+    def is_stuck(self) -> bool:
+        return bool(self._unwritten)
+
     async def drain(self) -> None:
         await self._news.until(lambda: not self._unwritten)
 

@@ -1,5 +1,8 @@
 """Makes a sandbox ready for the agent: its source, its user, its setup, and the tree that changes are measured from."""
 
+import posixpath
+import secrets
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,7 +11,9 @@ from ..guest.system import WORKSPACE
 from ..images import base
 from ..models.errors import HutchError
 from ..models.fields import GuestPath, User
-from ..models.requests import ChangeSandbox, CreateSandbox, StartProcess
+from ..models.manifest import Verify
+from ..models.requests import ChangeOwner, ChangeSandbox, CreateSandbox, StartProcess
+from ..sandboxes import files
 from . import networks
 from .agents.adapters import adapter_for
 from .failure import Failure
@@ -33,9 +38,9 @@ def first_request(task: Task, attempt: int) -> CreateSandbox:
         else networks.for_agent(task, adapter.provider)
     )
     image = {"image": task.journal.image} if task.journal.image else {}
-    secrets = adapter.secrets(task.sandboxes.secrets, task.info.project, manifest.sandbox)
+    names = adapter.secrets(task.sandboxes.secrets, task.info.project, manifest.sandbox)
     name = manifest.sandbox.name if attempt == 1 else None
-    return CreateSandbox.model_validate(given | image | {"network": network, "secrets": secrets, "name": name})
+    return CreateSandbox.model_validate(given | image | {"network": network, "secrets": names, "name": name})
 
 
 def as_agent(bench: Workbench, command: str | list[str], env: dict[str, str], root: bool = False) -> StartProcess:
@@ -59,7 +64,7 @@ def workspace_arguments(task: Task, action: str) -> dict[str, Any]:
 async def furnish(bench: Workbench) -> None:
     """All that comes before setup."""
     task, info, manifest = bench.task, bench.sandbox.info, bench.task.manifest
-    task.info.workspace = WORKSPACE if manifest.repository or info.workdir == "/" else info.workdir
+    task.info.workspace = WORKSPACE if task.source.exists() or info.workdir == "/" else info.workdir
     task.journal.has_baseline = bool(manifest.repository or manifest.setup or info.snapshot or info.image != base.NAME)
     task.journal.has_baseline |= bool(info.volumes or info.mounts)
     try:
@@ -75,6 +80,7 @@ async def furnish(bench: Workbench) -> None:
             for number, path in enumerate(patches):
                 await bench.write(path, task.directory / f"inherited-{number}")
         arguments = workspace_arguments(task, "furnish") | {"user": info.user, "patches": patches}
+        arguments["list_source"] = bool(manifest.setup) and task.source.exists()
         account = await bench.script("furnish", "workspace", _Account, task.settings.timeouts.provisioning, **arguments)
     except HutchError as error:
         raise _failure(bench, error) from None
@@ -102,6 +108,26 @@ async def hand_over(bench: Workbench, largest: int) -> None:
             )
     except HutchError as error:
         raise _failure(bench, error) from None
+
+
+async def place_files(bench: Workbench, verify: Verify) -> None:
+    """For when no process of the agent's is left."""
+    task, user, paths = bench.task, str(bench.task.info.user), list(verify.files)
+    try:
+        arguments = workspace_arguments(task, "make_way") | {"user": user, "paths": paths}
+        await bench.script(
+            f"way-{secrets.token_hex(4)}", "workspace", bool, task.settings.timeouts.collect, **arguments
+        )
+        for number, (name, content) in enumerate(verify.files.items() if isinstance(verify.files, dict) else ()):
+            path = posixpath.join(str(task.info.workspace), name)
+            if isinstance(content, str):
+                await bench.write(path, content.encode(errors="surrogateescape"))
+            else:
+                await bench.unpack(path, task.directory / f"verify-{number}")
+            owner = ChangeOwner(action="chown", path=path, user=user, recursive=True)
+            await bench.reach(partial(files.change, bench.sandbox, owner))
+    except HutchError as error:
+        raise Failure("verify", f"Verify's files could not be put in place: {error}") from None
 
 
 def _failure(bench: Workbench, error: HutchError) -> Failure:

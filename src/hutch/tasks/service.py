@@ -78,12 +78,13 @@ class Tasks:
         async with task.taken_from_workflow(), task.releasing:
             if not info.ended_at:
                 return
-            if info.state != "failed_preserved" and not Fleet(task).checkpoints():
+            found = [Fleet(task).find(attempt.number) for attempt in info.attempts if attempt.uncollected]
+            if not (kept := [sandbox for sandbox in found if sandbox and sandbox.info.state != "failed"]):
                 raise ConflictError(f"Task {info.id} has no sandbox left to collect from. Retry it.")
-            for attempt in info.attempts:
-                if attempt.uncollected and (sandbox := Fleet(task).find(attempt.number)) and sandbox.info.paused_by:
-                    await task.sandboxes.pauses.resume(sandbox)
+            for sandbox in kept:
+                await task.sandboxes.pauses.resume(sandbox)
             task.journal.round += 1
+            task.journal.only_collecting = True
             await task.try_to_save(
                 state="completing",
                 attempts=[replace(attempt, uncollected=None) for attempt in info.attempts],
@@ -99,6 +100,8 @@ class Tasks:
             waiting = other.info.state in ("pending", "staging") and other.info.project == info.project
             if waiting and info.id in other.journal.needs:
                 raise ConflictError(f"Task {other.info.id} depends on {info.id}, and has not started.")
+            if other.journal.checkpoint and other.info.retry_of == info.id and other.info.project == info.project:
+                raise ConflictError(f"Task {other.info.id} goes on from a checkpoint of {info.id}, and has not ended.")
         if info.ended:
             async with task.taken_from_workflow():
                 if info.ended:

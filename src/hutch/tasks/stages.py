@@ -172,8 +172,10 @@ class Stages:
         return chosen, Failure(chosen.failure, f"{which}{chosen.error}")
 
     def _is_kept(self, attempt: AttemptInfo, failure: Failure) -> bool:
-        if failure.kind in ("cancelled", "hang", "internal"):
+        if failure.kind in ("cancelled", "hang"):
             return False
+        if failure.kind == "internal":  # Nobody else has the agent's work.
+            return attempt.patch_size is None
         preserving = self.task.manifest.lifecycle.failure_action == "preserve"
         return bool(attempt.uncollected) or (preserving and attempt.state != "cancelled")
 

@@ -16,7 +16,7 @@ from ..host.rates import RateLimit
 from ..images import base
 from ..models.access import READ_ONLY, check_apart
 from ..models.errors import ConflictError, HostError, HostFullError, HutchError, InvalidError, disk_full
-from ..models.manifest import Manifest, RetryTask, Uploaded
+from ..models.manifest import Manifest, Repository, RetryTask, Uploaded
 from ..models.tasks import TaskInfo
 from ..store import tasks as stored
 from .agents.adapters import adapter_for
@@ -180,6 +180,19 @@ class Submissions:
         for id, place in _needs(manifest).items():
             if not await self._registry.get(project, id):
                 raise Mistake(place, f"There is no task with the id {id!r}. Submit that one first.")
+        if repository and repository.push_branch:
+            await self._check_cloned(project, repository)
+
+    async def _check_cloned(self, project: str, repository: Repository) -> None:
+        """An upload may have work that its owner has not published."""
+        first: Repository | None = repository
+        seen = set()
+        while first and first.from_task and first.from_task not in seen:
+            seen.add(first.from_task)
+            parent = await self._registry.get(project, first.from_task)
+            first = parent.manifest.repository if parent else None
+        if not (first and first.remote and not first.from_task):
+            raise Mistake("repository.push_branch", "only a chain of tasks that began with a clone can be pushed")
 
 
 async def _read(text: bytes) -> Manifest:

@@ -57,6 +57,7 @@ class Journal(BaseModel):
     image: str | None = None
     home: str | None = None
     has_baseline: bool = False
+    only_collecting: bool = False
     restored: dict[int, int] = {}
     losses: dict[int, int] = {}
     salvaged: set[int] = set()

@@ -12,6 +12,7 @@ from ..models.requests import StartProcess
 from ..models.tasks import FailureKind
 from ..models.units import format_duration, format_size
 from ..sandboxes.idleness import Activity
+from ..store import sandboxes as stored
 from ..wire import end
 from .agents.transcript import Transcript
 from .failure import Failure, Lost
@@ -50,8 +51,9 @@ class Watchdog:
                 return None, Failure(step, f"{self._name} could not be started: {error}")
         elif info.exit_code is None:
             await bench.limit_time(step, self._backup_limit())
-        if bench.attempt not in task.journal.restored:
-            self._awake_since = min(info.started_at.timestamp(), self._awake_since)
+            sandbox = bench.sandbox.info
+            resumed = await task.facilities.database.run(stored.last_resumed, sandbox.id)
+            self._awake_since = max(info.started_at, resumed or sandbox.created_at).timestamp()
         following = asyncio.create_task(bench.follow(step, step, transcript, start))
         helpers = [asyncio.create_task(self._watch())] if info.exit_code is None else []
         helpers += [asyncio.create_task(beside())] if beside and helpers else []
@@ -60,8 +62,7 @@ class Watchdog:
             if not following.done():
                 await end(*helpers[1:])
                 helpers[0].result()
-                if not (await asyncio.wait([following], timeout=self._timeouts.collect))[0]:
-                    raise Lost("its agent never reported the end of a process")
+                await self._read_the_rest(following)
             info = await following
         finally:
             await end(following, *helpers)
@@ -80,6 +81,13 @@ class Watchdog:
 
     def _backup_limit(self) -> float:
         return max(self._task.deadline - time.time(), 0) + self._timeouts.grace + _BACKUP_SECONDS
+
+    async def _read_the_rest(self, following: asyncio.Task[ProcessInfo]) -> None:
+        """Time that the log spends waiting for room is not the sandbox's."""
+        waited, step = 0.0, min(self._timeouts.collect, 1)
+        while not (await asyncio.wait([following], timeout=step))[0]:
+            if (waited := 0 if self._task.log.is_stuck else waited + step) > self._timeouts.collect:
+                raise Lost("its agent never reported the end of a process")
 
     async def _watch(self) -> None:
         """Returns once it has ended the command."""

@@ -11,8 +11,10 @@ from types import NoneType
 from ..guest.framing import CHUNK, OFFSET, Kind
 from ..models.errors import (
     ConflictError,
+    DamagedError,
     FileError,
     GuestError,
+    HostError,
     HostFullError,
     HutchError,
     NotFoundError,
@@ -74,6 +76,10 @@ class Workbench:
                 with task.waiting(str(error)):
                     await asyncio.sleep(_PAUSED_SECONDS)
                 began = time.monotonic()
+            except (DamagedError, HostError) as error:
+                if sandbox.info.state != "paused":
+                    raise
+                raise Lost(f"it cannot be resumed: {str(error).rstrip('.')}") from None
             except RewoundError:
                 raise Lost("somebody restored it to a snapshot") from None
             except NotRunningError:
@@ -91,8 +97,9 @@ class Workbench:
                     await asyncio.sleep(delay(policy, failures))
 
     async def process(self, step: str) -> ProcessInfo | None:
+        patience = self.task.settings.timeouts.no_heartbeat  # A save that the last daemon began may still be going on.
         with contextlib.suppress(NotFoundError):
-            return await self.reach(lambda: processes.describe(self.sandbox, self._id(step), 0))
+            return await self.reach(lambda: processes.describe(self.sandbox, self._id(step), 0), patience)
         return None
 
     async def start(self, step: str, request: StartProcess) -> ProcessInfo:
@@ -163,11 +170,11 @@ class Workbench:
     async def limit_time(self, step: str, seconds: float) -> None:
         await self._ask("limit_time", {"id": self._id(step), "timeout": seconds}, CALL_SECONDS)
 
-    async def write(self, path: str, content: bytes | Path, user: str | None = None) -> None:
-        await self.reach(lambda: files.write(self.sandbox, path, pieces_of(content), 0o644, user))
+    async def write(self, path: str, content: bytes | Path) -> None:
+        await self.reach(lambda: files.write(self.sandbox, path, pieces_of(content), 0o644, None))
 
-    async def unpack(self, path: str, tree: Path, user: str | None = None) -> None:
-        await self.reach(lambda: files.unpack(self.sandbox, path, "", pieces_of(tree), user))
+    async def unpack(self, path: str, tree: Path) -> None:
+        await self.reach(lambda: files.unpack(self.sandbox, path, "", pieces_of(tree), None))
 
     async def exists(self, path: str) -> bool:
         with contextlib.suppress(FileError):

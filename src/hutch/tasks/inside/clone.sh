@@ -8,10 +8,14 @@ else
     cd /source
     git remote add origin "$URL"
     # Not every server hands out a commit by its hash, and none does by a short one.
-    git fetch --quiet --depth=1 origin "$COMMIT" 2>/dev/null || git fetch --quiet --tags origin
-    if ! COMMIT=$(git rev-parse --quiet --verify "$COMMIT^{commit}"); then
-        echo "fatal: the commit was not found" >&2
-        exit 1
+    if ! git fetch --quiet --depth=1 origin "$COMMIT" 2>/dev/null || ! git cat-file -e "$COMMIT" 2>/dev/null; then
+        # Elsewhere, since later commits may have the very answer that the agent is to find.
+        git clone --quiet --bare -- "$URL" /whole
+        if ! COMMIT=$(git -C /whole rev-parse --quiet --verify "$COMMIT^{commit}"); then
+            echo "fatal: the commit was not found" >&2
+            exit 1
+        fi
+        GIT_ALLOW_PROTOCOL=file git fetch --quiet --depth=1 file:///whole "$COMMIT"
     fi
     if [ -n "$BRANCH" ]; then git checkout --quiet -B "$BRANCH" "$COMMIT"; else git checkout --quiet "$COMMIT"; fi
 fi

@@ -34,13 +34,19 @@ def matches(start: str, parts: list[str]) -> Iterator[tuple[str, os.stat_result]
                         waiting.append((os.path.join(path, name), following))
 
 
-def main(workspace: str, patterns: list[str], named: list[str], most: int) -> object:
+def main(
+    workspace: str, patterns: list[str], named: list[str], placed: list[str], placed_by: float, most: int
+) -> object:
+    """What is below `placed`, and older than `placed_by`, is verify's own and stays hidden."""
     os.chdir(workspace)
+    hidden = tuple(f"{os.path.abspath(path)}/" for path in placed)
     found = {path: os.lstat(path) for path in named if os.path.isfile(path)}
     unmatched = set(range(len(patterns)))
     for number, pattern in enumerate(patterns):
         pattern = pattern.removeprefix(f"{workspace}/")
         for path, status in matches("/" * pattern.startswith("/"), pattern.lstrip("/").split("/")):
+            if status.st_ctime < placed_by and f"{os.path.abspath(path)}/".startswith(hidden):
+                continue
             found[path] = status
             unmatched.discard(number)
             if len(found) > most:

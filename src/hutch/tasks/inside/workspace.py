@@ -1,7 +1,7 @@
 """Gives a workspace to its agent, and says what the agent has changed in it.
 
-The measure is kept by Hutch's own git, in a repository that only root can reach. Nothing in the workspace's `.git`
-is read once the agent has started.
+The measure is kept by Hutch's own git, in a repository that only root can reach. Once the agent has started, all that
+is read of the workspace's `.git` is which ignored files it has added.
 """
 
 import contextlib
@@ -12,19 +12,22 @@ import stat
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 _GIT = ["/.hutch/loader", "--inhibit-cache", "--library-path", "/.hutch/lib", "/.hutch/git"]
 _ENVIRONMENT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null", "GIT_LITERAL_PATHSPECS": "1"}
-_EMPTY_BLOB, _EMPTY_TREE = b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391", "4b825dc642cb6eb9a060e54bf8d69288fbee4904"
+_EMPTY_BLOB = b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
+_NO_NOTES = '{"tree": "4b825dc642cb6eb9a060e54bf8d69288fbee4904", "time": 0, "lists": {}}'  # The empty tree.
 _USER_ID = 1000
 # Files are taken as the bytes that they are, whatever the workspace's .gitattributes say.
-_RAW = "* -text -filter -ident -working-tree-encoding !eol !diff\n"
+_RAW = "* -text -filter -working-tree-encoding !eol !diff\n"
 # One pack, uncompressed, is far quicker to write than a file for each.
 _QUICKLY = ["-c", "core.bigFileThreshold=0", "-c", "core.compression=0", "-c", "core.fsync=none"]
 
 
-def git(*arguments: str | bytes, given: bytes = b"", check: bool = True) -> bytes:
-    done = subprocess.run([*_GIT, *arguments], input=given, capture_output=True, env=_ENVIRONMENT)
+def git(*arguments: str | bytes, given: bytes = b"", check: bool = True, index: str = "") -> bytes:
+    env = _ENVIRONMENT | ({"GIT_INDEX_FILE": index} if index else {})
+    done = subprocess.run([*_GIT, *arguments], input=given, capture_output=True, env=env)
     if done.returncode and check:
         sys.exit(done.stderr.decode(errors="replace") or f"git was ended by signal {-done.returncode}")
     return done.stdout
@@ -40,11 +43,13 @@ class Measure:
         self.notes = f"{self._directory}/notes.json"
         below = [os.path.relpath(path) for path in mounts if path.startswith(f"{os.getcwd()}/")]
         self._excluding = ["--exclude-standard", *("--exclude=/" + re.sub(r"(\W)", r"\\\1", path) for path in below)]
+        self._mounted = tuple(os.fsencode(f"{path}/") for path in below)
+        self._is_plain: dict[bytes, bool] = {b"": True}
         self.repositories = [b""]
         self.oversized: list[bytes] = []
 
-    def git(self, *arguments: str | bytes, given: bytes = b"") -> bytes:
-        return git(f"--git-dir={self._directory}", "--work-tree=.", *arguments, given=given)
+    def git(self, *arguments: str | bytes, given: bytes = b"", check: bool = True, index: str = "") -> bytes:
+        return git(f"--git-dir={self._directory}", "--work-tree=.", *arguments, given=given, check=check, index=index)
 
     def begin(self, exclusions: bytes = b"") -> None:
         if os.path.exists(self._directory):  # The sandbox comes from a snapshot of another task's.
@@ -72,6 +77,27 @@ class Measure:
         self.remove(stand_ins)
         return found
 
+    def inside(self, submodule: bytes) -> list[bytes]:
+        """Its files, by its own patterns alone."""
+        if not self._leads_straight_to(submodule.rstrip(b"/")) or not os.path.isdir(submodule):
+            return []
+        listing = "ls-files", "-z", "--others", "--exclude-per-directory=.gitignore"
+        return [submodule + name for name in names(self.git("-C", submodule, *listing, index="/.hutch/no-index"))]
+
+    def forced(self) -> list[bytes]:
+        """The ignored files that the workspace's own repository has been made to track."""
+        if not os.path.isfile(index := os.path.abspath(".git/index")):
+            return []
+        return names(self.git("ls-files", "-z", "--cached", "--ignored", *self._excluding, check=False, index=index))
+
+    def without(self, tree: str, paths: set[bytes]) -> str:
+        """The tree, less those of `paths` that have changed since."""
+        if changed := paths.intersection(names(self.git("diff-index", "--cached", "-z", "--name-only", tree))):
+            self.git("read-tree", tree, index=(index := f"{self._directory}/base"))
+            self.git("update-index", "--force-remove", "-z", "--stdin", given=b"\0".join([*changed, b""]), index=index)
+            return self.git("write-tree", index=index).decode().strip()
+        return tree
+
     def ignored(self) -> list[bytes]:
         return self._others("--ignored", "--directory")
 
@@ -79,6 +105,8 @@ class Measure:
         """Those that git can take, and those that are no longer files. Any that is too large is set aside."""
         taken, gone = [], []
         for path in paths:
+            if path.startswith(self._mounted) or not self._leads_straight_to(os.path.dirname(path)):
+                continue
             try:
                 status = os.lstat(path)
             except OSError:
@@ -98,6 +126,12 @@ class Measure:
     def remove(self, paths: list[bytes]) -> None:
         self._update(paths, "--force-remove")
 
+    def _leads_straight_to(self, directory: bytes) -> bool:
+        """Through no link, and not out of the workspace."""
+        if directory not in self._is_plain:
+            self._is_plain[directory] = os.path.realpath(directory) == b"%b/%b" % (os.getcwdb(), directory)
+        return self._is_plain[directory]
+
     def _update(self, paths: list[bytes], *how: str) -> None:
         if paths:
             self.git(*_QUICKLY, "update-index", *how, "-z", "--stdin", given=b"\0".join([*paths, b""]))
@@ -106,11 +140,13 @@ class Measure:
         return names(self.git("ls-files", "-z", "--others", *self._excluding, *more))
 
 
-def furnish(private: str, mounts: list[str], user: str, patches: list[str]) -> object:
+def furnish(private: str, mounts: list[str], user: str, patches: list[str], list_source: bool) -> object:
     for patch in patches:
         if os.path.getsize(patch):
             git("apply", "--whitespace=nowarn", patch)
         os.unlink(patch)
+    with open(f"{private}/source.json", "w") as listing:
+        json.dump([path[2:] for path, _ in _walk(".", mounts)] if list_source else None, listing)
     row = _account(user) or _account(str(_USER_ID)) or _new_account()
     home = row[5] if row[5] not in ("", "/", "/nonexistent", "/root", "/dev/null") else f"/home/{row[2]}"
     os.makedirs(home, exist_ok=True)
@@ -123,49 +159,97 @@ def furnish(private: str, mounts: list[str], user: str, patches: list[str]) -> o
 
 def baseline(private: str, mounts: list[str], user: str, home: str, largest: int) -> object:
     row = _account(user) or sys.exit(f"Setup has removed the user {user}.")
-    for directory in (os.getcwd(), home):
-        _give(directory, int(row[2]), int(row[3]), mounts)
+    for path, status in (*_walk(os.getcwd(), mounts), *_walk(home, mounts)):
+        if status.st_uid != int(row[2]):
+            with contextlib.suppress(OSError):  # A server that setup started may be at work, or a mount read-only.
+                os.lchown(path, int(row[2]), int(row[3]))
     exclusions = b""
     with contextlib.suppress(OSError), open(".git/info/exclude", "rb") as file:
         exclusions = file.read()
     (measure := Measure(private, mounts, largest)).begin(exclusions)
-    paths = measure.untracked()
+    paths, submodules = measure.untracked(), []
     for top in measure.repositories:  # What a repository tracks counts even if a pattern ignores it.
-        arguments = b"--git-dir=%b.git" % top, "-c", "core.fsmonitor=false", "ls-files", "-z"
-        paths += [top + name for name in names(git(*arguments, check=False))]
-    mounted = tuple(os.fsencode(os.path.relpath(path)) + b"/" for path in mounts)
-    measure.add(measure.fitting([path for path in dict.fromkeys(paths) if not path.startswith(mounted)])[0])
-    tree = measure.git("write-tree").decode().strip()
-    notes = {"tree": tree, "ignored": list(map(os.fsdecode, measure.ignored())), "time": time.time_ns()}
+        arguments = b"--git-dir=%b.git" % top, "-c", "core.fsmonitor=false", "ls-files", "-z", "--stage"
+        for about, _, name in (entry.partition(b"\t") for entry in names(git(*arguments, check=False))):
+            paths.append(top + name)
+            if about.startswith(b"160000") and os.path.lexists((inner := top + name + b"/") + b".git"):
+                submodules.append(inner)
+                paths += measure.inside(inner)
+                measure.repositories += [inner] * (inner not in measure.repositories)
+    measure.add(paths := measure.fitting(list(dict.fromkeys(paths)))[0])
+    with open(f"{private}/source.json") as listing:
+        source = json.load(listing)
+    lists = {
+        "ignored": measure.ignored(),
+        "submodules": submodules,
+        "oversized": measure.oversized,
+        "from_setup": [] if source is None else set(paths).difference(map(os.fsencode, source)),
+    }
+    notes = {"tree": measure.git("write-tree").decode().strip(), "time": time.time_ns()}
     with open(measure.notes, "w") as kept:
-        json.dump(notes, kept)
+        json.dump(notes | {"lists": {name: list(map(os.fsdecode, each)) for name, each in lists.items()}}, kept)
     return True
 
 
 def patch(private: str, mounts: list[str], largest: int) -> object:
-    measure = Measure(private, mounts, largest)
-    tree, ignored, since = _EMPTY_TREE, set(), 0
+    measure, notes = Measure(private, mounts, largest), json.loads(_NO_NOTES)
     if os.path.exists(measure.notes):
         with open(measure.notes) as file:
             notes = json.load(file)
-        tree, ignored, since = notes["tree"], set(map(os.fsencode, notes["ignored"])), notes["time"]
     else:
         measure.begin()
+    tree, since = notes["tree"], notes["time"]
+    ignored, submodules, oversized, from_setup = (
+        set(map(os.fsencode, notes["lists"].get(name, ())))
+        for name in ("ignored", "submodules", "oversized", "from_setup")
+    )
 
     def is_the_agents(path: bytes) -> bool:
         """What setup left does not become the agent's by no longer being ignored."""
         above = [path[: place.end()] for place in re.finditer(b"/|$", path)]
-        return ignored.isdisjoint(above) or os.lstat(path).st_ctime_ns >= since
+        return ignored.isdisjoint(above) or _changed_since(path, since)
 
-    with contextlib.suppress(FileNotFoundError):  # From a try that was killed.
-        os.unlink(f"{private}/git/index.lock")
+    for name in ("index.lock", "base.lock"):  # From a try that was killed.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{private}/git/{name}")
     changes = names(measure.git("diff-files", "-z", "--name-status")) if measure.has_index() else []
     deleted = {path for how, path in zip(changes[::2], changes[1::2], strict=True) if how == b"D"}
     modified, gone = measure.fitting([path for path in changes[1::2] if path not in deleted], since)
     measure.remove([*deleted, *gone])
-    measure.add(modified + measure.fitting(list(filter(is_the_agents, measure.untracked())), since)[0])
+    new = [*measure.untracked(), *measure.forced(), *(path for top in submodules for path in measure.inside(top))]
+    new = [path for path in dict.fromkeys(new) if path not in oversized and is_the_agents(path)]
+    measure.add(modified + measure.fitting(new, since)[0])
+    if from_setup:  # The user's checkout does not have these, so the patch cannot change them. It can only make them.
+        tree = measure.without(tree, from_setup)
     measure.git("diff-index", "--cached", "--binary", "--full-index", f"--output={private}/changes.patch", tree)
-    return {"oversized": list(map(os.fsdecode, measure.oversized[:1000]))}
+    left_out = {*measure.oversized, *(p for p in oversized if not os.path.lexists(p) or _changed_since(p, since))}
+    return {"oversized": sorted(map(os.fsdecode, left_out))[:1000]}
+
+
+def make_way(private: str, mounts: list[str], user: str, paths: list[str]) -> object:
+    """For files that root is to write. No link of the agent's is left that leads out of the workspace."""
+    row, workspace = _account(user) or sys.exit(f"There is no user {user}."), os.getcwd()
+    for path in paths:
+        parent, (*above, name) = "/", os.path.join(workspace, path).strip("/").split("/")
+        for part in above:
+            step = os.path.join(parent, part)
+            real = os.path.realpath(step)
+            theirs = os.path.islink(step) and os.lstat(step).st_uid and not real.startswith(f"{workspace}/")
+            if theirs or not os.path.isdir(step):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(step)
+                os.mkdir(real := step)
+                os.chown(step, int(row[2]), int(row[3]))
+            parent = real
+        for each, status in reversed(list(_walk(os.path.join(parent, name), mounts))):
+            (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(each)
+    return True
+
+
+def _changed_since(path: bytes, moment: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.lstat(path).st_ctime_ns >= moment
+    return False
 
 
 def _rows(path: str) -> list[list[str]]:
@@ -194,14 +278,13 @@ def _new_account() -> list[str]:
     return row
 
 
-def _give(top: str, uid: int, gid: int, mounts: list[str]) -> None:
-    """Of a mount, only its root."""
+def _walk(top: str, mounts: list[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Parents first, and through no link. Of a mount, only its root."""
     waiting = [top]
     while waiting:
-        with contextlib.suppress(OSError):  # A server that setup started may be at work, or a mount read-only.
-            if (status := os.lstat(path := waiting.pop())).st_uid != uid:
-                os.lchown(path, uid, gid)
-            if stat.S_ISDIR(status.st_mode) and (path == top or path not in mounts):
+        with contextlib.suppress(OSError):
+            yield (path := waiting.pop()), (status := os.lstat(path))
+            if stat.S_ISDIR(status.st_mode) and (path == top or os.path.abspath(path) not in mounts):
                 waiting += [f"{path}/{name}" for name in os.listdir(path)]
 
 
