@@ -65,6 +65,15 @@ def test_a_null_is_left_out_at_any_depth():
     )
 
 
+def test_a_json_number_may_have_an_exponent():
+    assert (
+        read_manifest(
+            b'{"agent": {"kind": "claude", "prompt": "x"}, "lifecycle": {"timeout": 5.4E+03}}'
+        ).lifecycle.timeout
+        == 5400
+    )
+
+
 def test_anchors_and_merges():
     text = AGENT + "metadata: {labels: &l {a: b}}\nsandbox: {tags: {<<: *l, c: d}, env: *l}"
     sandbox = read_manifest(text.encode()).sandbox

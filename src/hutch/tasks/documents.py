@@ -33,7 +33,7 @@ class Node:
 
 def parse(text: bytes) -> Any:
     try:
-        return json.loads(text, parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=_distinct)
+        return json.loads(text, parse_float=_decimal, parse_int=str, parse_constant=str, object_pairs_hook=_distinct)
     except ValueError, RecursionError:
         return outline(text).plain()
 
@@ -52,6 +52,10 @@ def outline(text: bytes) -> Node:
         hint = "; indent with spaces, not tabs" if written.lstrip(b" ").startswith(b"\t") else hint
         began = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
         raise _refusal(line + 1, f"{error.problem}{began}{hint}") from None
+
+
+def _decimal(number: str) -> str:
+    return f"{float(number):f}" if "e" in number.lower() else number
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
