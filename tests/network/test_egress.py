@@ -194,6 +194,20 @@ def test_a_snapshot_resets_open_connections_at_both_ends(world, sandbox):
     assert outcomes(sandbox, WEB) == [REACHED]
 
 
+def test_an_epoll_hears_once_of_a_connection_that_a_snapshot_reset(sandbox):
+    program = f"""
+import select, socket
+(epoll := select.epoll()).register(peer := socket.create_connection(("{WEB}", 7)), select.EPOLLIN)
+print(flush=True)
+events = epoll.poll()
+peer.close()
+print(len(events), epoll.poll(0))
+"""
+    next((process := sandbox.start(["python3", "-Sc", program])).output())
+    (fork,) = sandbox.fork()
+    assert [each.process(process.id).wait(10).stdout for each in (sandbox, fork)] == ["\n1 []\n"] * 2
+
+
 @pytest.mark.slow
 def test_a_guest_that_was_saved_in_the_middle_of_connecting_has_a_network(world, daemon, sandbox):
     program = f"""

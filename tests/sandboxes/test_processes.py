@@ -86,7 +86,7 @@ def test_an_agent_that_root_stops_is_continued(sandbox):
     assert sandbox.run("kill -STOP 1; echo done").stdout == "done\n"
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_command_that_is_silent_for_longer_than_every_deadline_runs_once(sandbox):
     assert sandbox.run("echo ran >>count; sleep 65; cat count").stdout == "ran\n"
 

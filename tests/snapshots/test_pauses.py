@@ -93,11 +93,16 @@ def test_a_command_is_followed_through_a_pause_and_a_restart(daemon, sandbox):
 
 
 def test_an_idle_sandbox_pauses_and_wakes_but_a_busy_one_does_not(daemon):
-    idle, spinning, printing, waited_for = (Sandbox.create(idle_pause=1, cpus=0.3) for _ in range(4))
-    start_keeper(idle)
+    def create():
+        return Sandbox.create(idle_pause=1, cpus=0.3)
+
+    start_keeper(idle := create())
     remember(idle, "kept")
-    spinning.start("while :; do :; done")
-    printing.start(["python3", "-uc", "import time\nwhile True: time.sleep(.4); open('log', 'a').write('x')"])
+    (spinning := create()).start("while :; do :; done")
+    (printing := create()).start(
+        ["python3", "-uc", "import time\nwhile True: time.sleep(.4); open('log', 'a').write('x')"]
+    )
+    waited_for = create()
     assert waited_for.run("sleep 4").exit_code == 0
     assert [events(each) for each in (spinning, printing, waited_for)] == [["created"]] * 3
     assert (idle.info().state, idle.last_seen.paused_by) == ("paused", "idle")

@@ -126,7 +126,8 @@ def test_a_full_host_disk_leaves_the_source_usable_and_no_debris(small_host_disk
     os.sync()
 
     def fill():
-        with open(small_host_disk / "ballast", "wb") as ballast:
+        # It fails if the save has taken the rest meanwhile.
+        with open(small_host_disk / "ballast", "wb") as ballast, contextlib.suppress(OSError):
             os.posix_fallocate(ballast.fileno(), 0, shutil.disk_usage(small_host_disk).free - (100 << 20))
 
     for action in (sandbox.snapshot, sandbox.pause):

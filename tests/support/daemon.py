@@ -69,6 +69,7 @@ class Daemon:
     def kill(self, number=signal.SIGKILL):
         self.manifests()
         kill_and_wait(self.status()["pid"], number)
+        eventually(lambda: not Home(self.home).is_served())  # A child has its socket until that runs its program.
 
     def restart(self):
         self.kill()

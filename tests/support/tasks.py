@@ -8,7 +8,7 @@ QUICK = """
 [tasks.retries]
 git.first = 0.05
 provision.first = 0.05
-reach = {attempts = 2, first = 0.05}
+reach = {attempts = 1, first = 0.05}
 artifacts.first = 0.05
 storage.first = 0.1
 webhook.first = 0.05
@@ -27,7 +27,10 @@ def run(command, **fields):
 
 
 def outcome(task):
-    info = task.wait(100)
+    try:
+        info = task.wait(100)
+    finally:
+        print(*(f"{entry.occurred_at:%M:%S} {entry.label}: {entry.text:.200}" for entry in task.events()), sep="\n")
     return info.state, info.failure
 
 

@@ -8,7 +8,7 @@ size = 2
 [tasks]
 concurrency = 16
 checkpoint_share = 1
-circuit_wait = 2
+circuit_wait = 4
 npm_registry = "https://npm.example.com/files/registry"
 timeouts.grace = 1
 timeouts.slow_follower = 0.5

@@ -97,8 +97,8 @@ def keeps_to_its_limits(kind, daemon, model):
 
 def waits_out_a_rate_limit(kind, daemon, model):
     model.play(repeat(429, 100))
-    limited = start(kind, {"args": []})
-    until_output(limited, "429", 5 if kind == "claude" else 1)
+    limited = start(kind)
+    until_output(limited, "429", 5) if kind == "claude" else limited.wait()
     held = start(kind)
     assert eventually(lambda: held.info().waiting) == "model.example.com keeps answering 429."
     model.play([])

@@ -3,7 +3,7 @@ import hashlib
 import pytest
 from support.daemon import eventually
 from support.disks import filled
-from support.tasks import GATE, events, let_go, outcome, output, run, sandbox_of, submit, until_output
+from support.tasks import GATE, events, let_go, outcome, output, run, submit, until_output
 
 from hutch import DamagedError, FileError, HostFullError, NotFoundError, Sandbox
 from hutch.tasks.artifacts import Pack, Packer
@@ -88,8 +88,8 @@ def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(own_daemon, small_
 def test_retention_leaves_the_record_and_the_patch(daemon_with):
     daemon = daemon_with("retention.failed = 2")
     lifecycle = {"failure_action": "preserve", "artifact_patterns": "a"}
-    failed, completed = run("echo x >a; false", lifecycle=lifecycle), run("echo x >a", lifecycle=lifecycle)
-    assert sandbox_of(failed).last_seen.state == "paused"
+    completed, failed = run("echo x >a", lifecycle=lifecycle), run("echo x >a; false", lifecycle=lifecycle)
+    assert failed.last_seen.state == "failed_preserved"
     eventually(lambda: failed.info().pruned_at)
     assert (failed.last_seen.state, Sandbox.list(), failed.artifact()) == ("failed", [], completed.artifact())
     assert ([len(task.artifacts()) for task in (failed, completed)], len(list(daemon.home.glob("tasks/*/log")))) == (

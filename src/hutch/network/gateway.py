@@ -61,8 +61,8 @@ class Gateway:
             self._secrets[key] = secret
         self._send("secret", key=key, secret=secret)
 
-    async def refuse_openings(self, address: str) -> None:
-        self._send("refuse_openings", address=address)
+    async def end_connections(self, address: str) -> None:
+        self._send("end_connections", address=address)
         await self.confirm()
 
     async def in_flight(self, address: str) -> bool:

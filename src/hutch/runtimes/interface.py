@@ -61,11 +61,11 @@ class Instance(Protocol):
     async def start(self, state: Path | None, console: int) -> None:
         """For one that was prepared: boots it, or loads what `save` wrote."""
 
-    async def save(self, into: Path, seconds: float, end_handshakes: Callable[[], Awaitable[None]] | None) -> None:
+    async def save(self, into: Path, seconds: float, end_connections: Callable[[], Awaitable[None]] | None) -> None:
         """Writes its memory and disk as files in a directory. It runs on, even if this fails, but has lost its
         connections to the outside. Raises OSError if the host's disk is full.
 
-        `end_handshakes` refuses those that it is still making, and is given if it has any process that could.
+        `end_connections` refuses those that it is still making, and is given if it has any process that could.
         """
 
     async def recover(self, answers: Callable[[], Awaitable[bool]]) -> None:

@@ -47,7 +47,7 @@ class Freeze:
         async def settle() -> None:
             if gently and await machine.in_flight():
                 raise InFlight("The sandbox has a request in flight.")
-            await machine.end_handshakes()
+            await machine.end_connections()
 
         machine, cgroup, manifest = self._machine, self._machine.cgroup, self._machine.manifest
         self._frozen = True

@@ -200,9 +200,9 @@ class Machine:
         """Whether a connection to the outside may be in the middle of something."""
         return await self._workshop.gateway.in_flight(self.manifest.link.guest_address)
 
-    async def end_handshakes(self) -> None:
-        """Has the connections that the guest is still making refused, and waits until it has heard."""
-        await self._workshop.gateway.refuse_openings((link := self.manifest.link).guest_address)
+    async def end_connections(self) -> None:
+        """Has the guest's connections to the outside refused or reset, and waits until it has heard."""
+        await self._workshop.gateway.end_connections((link := self.manifest.link).guest_address)
         # Nothing can listen on port 0, and the answer comes after it has read all that was sent before.
         with contextlib.suppress(OSError), self._workshop.hub.socket_for(link) as probe:
             await asyncio.wait_for(asyncio.get_running_loop().sock_connect(probe, (link.guest_address, 0)), 1)

@@ -25,6 +25,7 @@ class Control:
         # By sandbox, so that they last through a pause, and a fork starts with its source's.
         self._names: OrderedDict[str, Names] = OrderedDict()
         self._daemon: asyncio.StreamWriter | None = None
+        self._ending: list[asyncio.Task[None]] = []
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._daemon:
@@ -66,8 +67,8 @@ class Control:
         if guest := self._switchboard.unplug(address):
             self._journal.sum_up(guest.grant["sandbox"])
 
-    def do_refuse_openings(self, address: str) -> None:
-        self._switchboard.refuse_openings(address)
+    def do_end_connections(self, address: str) -> None:
+        self._ending = [task for task in self._ending if not task.done()] + self._switchboard.end_connections(address)
 
     def do_report_in_flight(self, address: str) -> None:
         assert self._daemon
@@ -82,7 +83,11 @@ class Control:
     def do_confirm(self, number: int) -> None:
         """After the connections that earlier orders cut have closed."""
         assert self._daemon
-        asyncio.get_running_loop().call_soon(self._daemon.write, line("confirmed", number=number))
+        daemon, ending = self._daemon, [task for task in self._ending if not task.done()]
+        ended = asyncio.gather(*ending, return_exceptions=True)
+        ended.add_done_callback(
+            lambda _: None if daemon.is_closing() else daemon.write(line("confirmed", number=number))
+        )
 
     def do_seen(self, number: int) -> None:
         self._journal.seen(number)

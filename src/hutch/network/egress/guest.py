@@ -55,6 +55,7 @@ class Guest:
     def __init__(self, grant: Grant, names: Names, journal: Journal) -> None:
         self.grant, self.names, self.policy = grant, names, Policy({"allow": [], "deny": []})
         self._journal = journal
+        self.connections: set[asyncio.Task[None]] = set()
         # How many of its connections are known to be between two requests.
         self.resting = 0
         # Each with what says whether it may go on under new rules.

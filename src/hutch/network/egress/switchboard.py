@@ -54,11 +54,15 @@ class Switchboard:
         for handle in self._early.pop(address, []):
             handle(guest)
 
-    def refuse_openings(self, address: str) -> None:
+    def end_connections(self, address: str) -> list[asyncio.Task[None]]:
+        """Refuses those that are being made, and resets the rest once the tasks that this returns have ended."""
         _take_some(self._take_packet, QUEUE_LENGTH)
         for ends in [ends for ends in self._unanswered if ends[0][0] == address]:
-            self._unanswered[ends][1].cancel()
             self._answer(ends, self._taps.refused)
+        tasks = list(guest.connections) if (guest := self.guests.get(address)) else []
+        for task in tasks:
+            task.cancel()
+        return tasks
 
     def unplug(self, address: str) -> Guest | None:
         self._early.pop(address, None)
@@ -99,6 +103,8 @@ class Switchboard:
         try:
             task = guest.start(partial(self._carry, flow, own, ends), None if own else check)
             self._unanswered[ends] = packet, task
+            guest.connections.add(task)
+            task.add_done_callback(guest.connections.discard)
             task.add_done_callback(partial(self._refuse_if_unanswered, ends))
         except Refused as refusal:
             guest.refuse(str(flow), refusal)

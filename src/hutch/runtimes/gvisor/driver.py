@@ -32,19 +32,23 @@ class GvisorInstance:
         command = _restore(state) if state else ["start"]
         await self._runsc.start(self._process.pid, command, console, _time_to_load(state))
 
-    async def save(self, into: Path, seconds: float, end_handshakes: Callable[[], Awaitable[None]] | None) -> None:
-        """A handshake with the outside makes a save fail, so no process may start one after the last has ended."""
+    async def save(self, into: Path, seconds: float, end_connections: Callable[[], Awaitable[None]] | None) -> None:
+        """No process may connect to the outside after its last connection has ended.
+
+        A handshake makes a save fail. An open connection is reset in the middle of the save, which leaves an epoll that
+        watches it in the saved state with a ready list that never empties.
+        """
         try:
             if self._build == DEBIANS_BUILD:
                 async with asyncio.timeout(seconds), contextlib.AsyncExitStack() as undo:
-                    if end_handshakes:
+                    if end_connections:
                         await undo.enter_async_context(control.paused(self._directory))
-                        await end_handshakes()
+                        await end_connections()
                     await control.checkpoint(self._directory, into)
                 await asyncio.to_thread(tcp_states.mend, into / control.STATE)
             else:
-                if end_handshakes:
-                    await end_handshakes()
+                if end_connections:
+                    await end_connections()
                 await self._runsc.checkpoint(into, seconds)
         except TimeoutError:
             raise HostError(f"gVisor did not finish within {seconds:.0f} s") from None
