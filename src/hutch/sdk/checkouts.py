@@ -58,7 +58,8 @@ def _export(
     for setting in ("core.ignorecase", "core.precomposeunicode"):  # They describe this machine, not the sandbox.
         _git(into, "config", "--unset", setting, check=False)
     if commit:
-        _git(into, "fetch", "--quiet", "--keep", "--depth=1", "--no-write-fetch-head", str(source), commit)
+        quickly = "--upload-pack=git -c pack.window=0 -c pack.compression=1 upload-pack"
+        _git(into, "fetch", "--quiet", "--keep", "--depth=1", "--no-write-fetch-head", quickly, str(source), commit)
         _git(into, "update-ref", *([] if branch else ["--no-deref"]), "HEAD", commit)
         _git(into, "read-tree", *([] if as_it_stands else ["--reset", "-u"]), commit)
     if as_it_stands:

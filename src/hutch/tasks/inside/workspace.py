@@ -16,6 +16,8 @@ from collections.abc import Iterator
 
 _GIT = ["/.hutch/loader", "--inhibit-cache", "--library-path", "/.hutch/lib", "/.hutch/git"]
 _ENVIRONMENT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null", "GIT_LITERAL_PATHSPECS": "1"}
+# Or zlib's memory is returned and faulted in again for each file, which under gVisor takes three times as long.
+_ENVIRONMENT |= {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(4 << 20)}
 _EMPTY_BLOB = b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
 _NO_NOTES = '{"tree": "4b825dc642cb6eb9a060e54bf8d69288fbee4904", "time": 0, "lists": {}}'  # The empty tree.
 _USER_ID = 1000
