@@ -5,7 +5,7 @@ from support.daemon import eventually
 from support.disks import filled
 from support.tasks import GATE, events, let_go, outcome, output, run, submit, until_output
 
-from hutch import DamagedError, FileError, HostFullError, NotFoundError, Sandbox
+from hutch import ConflictError, DamagedError, FileError, HostFullError, NotFoundError, Sandbox
 from hutch.tasks.artifacts import Pack, Packer
 
 MAKE = """
@@ -32,6 +32,10 @@ def test_artifacts_keep_their_paths_and_have_checksums(daemon, tmp_path):
     assert daemon.http.get(f"/tasks/{task.id}/artifacts/content?path=d.xml&offset=1").content == b"\n"
     with pytest.raises(NotFoundError):
         task.artifact("../log")
+    (tmp_path / "out/reports/a.xml").write_text("mine")
+    with pytest.raises(ConflictError, match=r"would replace .*a\.xml"):
+        task.download(tmp_path / "out")
+    assert (tmp_path / "out/reports/a.xml").read_text() == "mine"
     (tmp_path / "linked").mkdir()
     (tmp_path / "linked/reports").symlink_to(tmp_path)
     with pytest.raises(FileError):

@@ -26,6 +26,11 @@ def test_every_follower_gets_every_byte_in_order_and_can_resume(daemon):
             list(task.logs(wrong))
 
 
+def test_a_character_that_is_split_comes_whole(daemon):
+    task = run(r"printf 'a\xe6\x97'; echo between >&2; sleep 0.1; printf '\xa5b'")
+    assert [entry.text for entry in task.logs(streams=["stdout"])] == ["a", "日b"]
+
+
 def test_a_slow_follower_is_dropped_and_counted_and_holds_up_nobody(daemon):
     before, task = daemon.status()["followers_dropped"], submit(f"head -c 8M /dev/zero | tr '\\0' x; echo up; {GATE}")
     with socket.socket(socket.AF_UNIX) as slow:

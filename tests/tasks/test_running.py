@@ -43,7 +43,7 @@ def test_the_network_narrows_before_the_agent_starts(daemon):
         ({"command": "echo x >a; kill -SEGV $$"}, "agent", "The agent was ended by signal 11."),
         ({"command": ["absent"]}, "agent", "The agent exited with code 127: hutch: absent: command not found"),
         ({"command": "true", "setup": "echo why; exit 2"}, "setup", "Setup exited with code 2: why"),
-        ({"command": "echo x >a", "verify": "exit 4"}, "verify", "Verify exited with code 4."),
+        ({"command": "echo x >a", "verify": "(exit 4)\ntrue\n"}, "verify", "Verify exited with code 4."),
         (
             {"command": "echo x >a; exec python3 -c 'b\"x\" * (1 << 30)'", "sandbox": {"memory": "128M"}},
             "out_of_memory",

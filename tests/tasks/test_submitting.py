@@ -105,3 +105,6 @@ def test_the_asynchronous_class(daemon, tmp_path):
     (tmp_path / "task.yaml").write_text("\nagnet: {}")
     with pytest.raises(InvalidError, match=r"task\.yaml, line 2: unknown field 'agnet'"):
         Task.submit(tmp_path / "task.yaml")
+    with pytest.raises(InvalidError, match="there is no /absent"):
+        verify = {"command": "x", "files": "/absent"}
+        Task.check({"$schema": "x", "agent": {"kind": "command", "command": "x"}, "verify": verify})

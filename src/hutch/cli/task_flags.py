@@ -33,7 +33,7 @@ def read_task(parser: Parser, words: list[str]) -> tuple[Source, argparse.Namesp
     add("--secret", action="append", metavar="NAME", help="let the sandbox use a secret")
     add("--network", choices=["public", "none"], help="the agent's; default: none but its provider")
     add_rule_options(parser)
-    add("--setup", metavar="COMMAND", help="runs first, as root, with the public network")
+    add("--setup", metavar="COMMAND", help="runs first, as root, with the daemon's default network")
     add("--agent", choices=["claude", "codex"])
     add("-p", "--prompt", metavar="TEXT")
     add("--prompt-file", metavar="FILE")
@@ -41,6 +41,9 @@ def read_task(parser: Parser, words: list[str]) -> tuple[Source, argparse.Namesp
     add("--max-cost", metavar="DOLLARS")
     add("--max-turns", metavar="N")
     add("--base-url", metavar="URL", help="in place of the provider's API")
+    add("--checkpoint-every", metavar="DURATION", help="default: 5m")
+    add("--verify-file", action="append", metavar="PATH", help="put in place only for --verify")
+    add("--select", choices=["first", "all"], help="all runs every attempt to its end")
     add("--verify", metavar="COMMAND", help="has to pass for the task to complete")
     add("--attempts", metavar="N", help="keep the first of N that passes")
     add("--depends-on", action="append", metavar="ID")
@@ -77,9 +80,10 @@ def _from_flags(options: argparse.Namespace, command: list[str]) -> dict[str, An
         | {"env": environment_of(options), "secrets": options.secret, "network": network_of(options)},
         "agent": same("model", "max_cost", "max_turns", "base_url")
         | {"kind": kind, "prompt": _prompt(options), "command": command},
-        "lifecycle": same("timeout", "webhook")
+        "lifecycle": same("timeout", "webhook", "checkpoint_every")
         | {"artifact_patterns": options.artifact, "failure_action": "preserve" if options.preserve else None},
-        **same("setup", "verify", "attempts", "depends_on"),
+        "verify": {"command": options.verify, "files": options.verify_file},
+        **same("setup", "attempts", "select", "depends_on"),
     }
 
 

@@ -1,6 +1,7 @@
 """`hutch task`."""
 
 import argparse
+import base64
 import contextlib
 import json
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..models.errors import ConflictError
-from ..models.tasks import PATCH, READABLE, RESULTS, LogStream, TaskInfo, TaskState
+from ..models.tasks import PATCH, PROMPT_FILE, READABLE, RESULTS, LogStream, TaskInfo, TaskState
 from ..models.units import format_size
 from ..sdk.blocking import Sandbox
 from ..sdk.blocking_task import Task
@@ -120,7 +121,11 @@ def logs(parser: Parser, words: list[str]) -> None:
     if not options.json:
         return Printer(found, labelled=not options.attempt).show(entries, live=options.follow)
     for entry in entries:
-        print_json({name: value for name, value in vars(entry).items() if name != "data"} | {"text": entry.text})
+        fields = {
+            name: getattr(entry, name) for name in ("cursor", "occurred_at", "stream", "attempt", "label", "text")
+        }
+        exact = entry.text.encode() == entry.data
+        print_json(fields | ({} if exact else {"base64": base64.b64encode(entry.data).decode()}))
         sys.stdout.flush()
     return None
 
@@ -162,7 +167,9 @@ def retry(parser: Parser, words: list[str]) -> int | None:
 def shell(parser: Parser, words: list[str]) -> int:
     """Open a terminal in a task's sandbox, as its agent's user"""
     parser.add_argument("--attempt", type=int, metavar="N")
-    parser.add_process()
+    parser.add_environment()
+    parser.add_argument("-w", "--workdir", metavar="DIR", help="default: its workspace")
+    parser.add_argument("-u", "--user", metavar="USER[:GROUP]", help="default: its agent's")
     parser.set_defaults(interactive=True, tty=os.isatty(0), timeout=None)
     found, options = _find(parser, words)
     info = found.last_seen
@@ -175,17 +182,20 @@ def shell(parser: Parser, words: list[str]) -> int:
         advice = " `failure_action: preserve` keeps that of a task that fails." * (info.state == "failed")
         raise ConflictError(f"Task {info.id} is {info.state}, and has no such sandbox.{advice}")
     options.user, options.workdir = options.user or info.user, options.workdir or info.workspace
+    env = {"HUTCH_TASK": info.id, "HUTCH_ATTEMPT": str(options.attempt or info.attempt or 1)}
+    env |= {"HUTCH_PROMPT_FILE": PROMPT_FILE} | environment_of(options)
     with contextlib.ExitStack() as undo:
         if sandbox.last_seen.state == "paused":
             sandbox.resume()
             undo.callback(sandbox.pause)
-        return start_and_follow(sandbox, None, options, environment_of(options), detachable=False)
+        return start_and_follow(sandbox, None, options, env, detachable=False)
 
 
 def artifacts(parser: Parser, words: list[str]) -> None:
     """List a task's artifacts, print one, or fetch them all"""
     parser.add_argument("--attempt", type=int, metavar="N", help="default: the one that is its result")
     parser.add_argument("-o", "--out", metavar="DIR", help="fetch them into this directory")
+    parser.add_argument("-f", "--force", action="store_true", help="replace files that are there")
     parser.add_json()
     found, options = _find(parser, words, path=f"print this one, such as {PATCH}")
     if options.path and options.out:
@@ -194,7 +204,7 @@ def artifacts(parser: Parser, words: list[str]) -> None:
         sys.stdout.buffer.writelines(found.stream_artifact(options.path, attempt=options.attempt))
         return
     listed = (
-        found.download(options.out, attempt=options.attempt)
+        found.download(options.out, attempt=options.attempt, overwrite=options.force)
         if options.out
         else found.artifacts(attempt=options.attempt)
     )
@@ -206,11 +216,13 @@ def collect(parser: Parser, words: list[str]) -> int:
     """Try again to collect the results of a task that was kept for that"""
     parser.add_json()
     found, options = _find(parser, words)
+    if found.last_seen.ended and found.last_seen.failure != "collection":
+        warn("Its results are already collected.")
     return _report(found.collect(), options)
 
 
 def rm(parser: Parser, words: list[str]) -> int:
-    """Remove tasks that have ended, with all that they left"""
+    """Remove tasks that have ended, with their results and any sandbox that was kept"""
     parser.add_argument("tasks", nargs="+", metavar="TASK")
     options = parser.parse_args(words)
     ensure_daemon()
@@ -245,7 +257,9 @@ def _find(parser: Parser, words: list[str], path: str | None = None) -> tuple[Ta
 
 
 def _see_through(task: Task, options: argparse.Namespace) -> int:
-    warn(f"task {task.id}")
+    warn(
+        f"task {task.id}" + " already exists; this is its log" * (task.last_seen.ended or bool(task.last_seen.attempts))
+    )
     try:
         if not task.last_seen.pruned_at:
             Printer(task, labelled=True, to_stderr=options.json).show(task.logs(), live=True)
@@ -256,7 +270,7 @@ def _see_through(task: Task, options: argparse.Namespace) -> int:
     if any(attempt.patch_size is not None for attempt in info.attempts) and task.artifacts():
         if not options.out:
             _make_room(out)
-        sizes = {each.path: each.size for each in task.download(out)}
+        sizes = {each.path: each.size for each in task.download(out, overwrite=not options.out)}
         if spent := summary_of(info):
             warn(spent)
         patch = sizes.pop(PATCH, 0)

@@ -81,7 +81,10 @@ def _hook(text: str) -> str:
 
 def _words(command: list[str]) -> list[str]:
     if " " in command[0] and not command[0].startswith(("/", "./")):
-        raise ValueError("a list is one program and its arguments. For several commands, join them with &&")
+        raise ValueError(
+            f"{command[0]!r:.50} is taken for a program's name, as this is a list of words."
+            " Give one line of shell, with && between commands, or use sh -c"
+        )
     return command
 
 
@@ -119,8 +122,10 @@ class Section(Request):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: object) -> object:
-        if not isinstance(given, dict):
+        if isinstance(given, cls):
             return given
+        if not isinstance(given, dict):
+            raise ValueError(f"must be a mapping, with keys such as {next(iter(cls.model_fields))}")
         kept = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
         # These are the API's own types, in which only a bandwidth can be null.
         if isinstance(network := kept.get("network"), dict):

@@ -1,5 +1,6 @@
 """What the API reports about tasks."""
 
+import codecs
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
@@ -47,6 +48,9 @@ PATCH = "changes.patch"
 ABSOLUTE = "_root"
 # Where the CLI puts results. It is never uploaded.
 RESULTS = "hutch-results"
+# In a sandbox.
+TASK_DIRECTORY = "/.hutch-task"
+PROMPT_FILE = f"{TASK_DIRECTORY}/prompt.md"
 # How a repository's `url` starts, unless it is a local path.
 REMOTE = r"[A-Za-z][A-Za-z0-9+.-]*://|[\w.-]+@[\w.-]+:"
 
@@ -129,10 +133,12 @@ class LogEntry:
     attempt: int | None
     label: str
     data: bytes
+    _started: bytes = field(default=b"", repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        return self.data.decode(errors="replace")
+        """A character that is split across entries comes whole, in the entry that completes it."""
+        return codecs.utf_8_decode(self._started + self.data, "replace", False)[0]
 
 
 @dataclass

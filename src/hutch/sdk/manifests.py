@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ Source = Mapping[str, Any] | str | os.PathLike[str]
 
 
 async def check(client: Client, manifest: Source) -> dict[str, Any]:
-    return await _check(client, manifest, _text_of(manifest))
+    fields = await _check(client, manifest, _text_of(manifest))
+    await client.transport.offload(partial(_rehearse, deepcopy(fields), manifest))
+    return fields
 
 
 async def submit(client: Client, manifest: Source) -> dict[str, Any]:
@@ -32,9 +35,8 @@ async def submit(client: Client, manifest: Source) -> dict[str, Any]:
         return made
     fields = await _check(client, manifest, text)
     with ExitStack() as undo:
-        file = None if isinstance(manifest, Mapping) else Path(manifest).absolute()
         with local_errors(InvalidError):
-            trees = await client.transport.offload(partial(_local_trees, fields, file, undo))
+            trees = await client.transport.offload(partial(_local_trees, fields, manifest, undo))
 
         async def attempt() -> dict[str, Any]:
             for section, path in trees:
@@ -68,8 +70,14 @@ async def _check(client: Client, manifest: Source, text: bytes) -> dict[str, Any
     return fields
 
 
-def _local_trees(fields: dict[str, Any], file: Path | None, undo: ExitStack) -> list[tuple[dict[str, Any], Path]]:
+def _rehearse(fields: dict[str, Any], manifest: Source) -> None:
+    with ExitStack() as undo, local_errors(InvalidError):
+        _local_trees(fields, manifest, undo)
+
+
+def _local_trees(fields: dict[str, Any], manifest: Source, undo: ExitStack) -> list[tuple[dict[str, Any], Path]]:
     """What to upload, each with the part of `fields` that takes its id. Paths are relative to the manifest's file."""
+    file = None if isinstance(manifest, Mapping) else Path(manifest).absolute()
     # A pipe, such as /dev/stdin, is in no directory that was meant.
     base = file.parent if file and file.is_file() and file.parts[1] not in ("dev", "proc") else Path.cwd()
     repository, verify, trees = fields.get("repository", {}), fields.get("verify", {}), []

@@ -27,6 +27,11 @@ class Chunk:
         return codecs.utf_8_decode(self._started + self.data, "replace", False)[0]
 
 
+def unfinished_character(started: bytes, data: bytes) -> bytes:
+    tail = (started + data[-3:])[-3:]
+    return tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+
 class Cursor:
     """A reader's place in the output."""
 
@@ -39,8 +44,7 @@ class Cursor:
         if missed := max(start - self.offset, 0):
             self._unfinished = dict.fromkeys(self._unfinished, b"")
         chunk = Chunk("stdout" if kind == Kind.STDOUT else "stderr", data, start, missed, self._unfinished[kind])
-        tail = (self._unfinished[kind] + data[-3:])[-3:]
-        self._unfinished[kind] = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+        self._unfinished[kind] = unfinished_character(self._unfinished[kind], data)
         self.offset = start + len(data)
         return chunk
 

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, closing
 from datetime import datetime
@@ -16,7 +17,7 @@ lazy import hashlib
 from ..guest.framing import CHUNK
 from ..guest.tree import ENTRY, FILE
 from ..guest.tree.unpack import Unpacker
-from ..models.errors import DamagedError, GuestError, NotFoundError, WaitTimeoutError
+from ..models.errors import ConflictError, DamagedError, GuestError, NotFoundError, WaitTimeoutError
 from ..models.records import from_json
 from ..models.tasks import ABSOLUTE, PATCH, READABLE, Artifact, LogEntry, LogStream, TaskInfo, TaskState, task_from_json
 from ..models.units import format_duration, parse_duration
@@ -24,6 +25,7 @@ from . import manifests
 from .client import PASSING, STREAM_SECONDS, Client, Retries, new_id, segment
 from .files import local_errors
 from .handle import Connected, Connection, Duration, tag_query
+from .output import unfinished_character
 from .transport import Interrupted
 
 _WAIT_SECONDS = 60
@@ -98,7 +100,7 @@ class AsyncTask(Connected):
         attempt: int | None = None,
     ) -> AsyncGenerator[LogEntry]:
         """In order, to the task's end unless `follow` is off. It carries on through a restart of the daemon."""
-        retries = Retries(self._client)
+        retries, started = Retries(self._client), defaultdict[object, bytes](bytes)
         while True:
             try:
                 query = {"cursor": cursor, "follow": follow, "stream": streams, "attempt": attempt}
@@ -109,7 +111,7 @@ class AsyncTask(Connected):
                             self._see(json.loads(event["data"]))
                             return
                         if "id" in event:
-                            yield _entry(cursor := int(event["id"]), json.loads(event["data"]))
+                            yield _entry(cursor := int(event["id"]), json.loads(event["data"]), started)
                 raise Interrupted("the stream ended early")
             except PASSING as error:
                 await retries.wait_or_raise(error)
@@ -166,13 +168,24 @@ class AsyncTask(Connected):
         if digest.hexdigest() != expected.sha256:
             raise DamagedError(f"{path} of task {self.id} does not have the checksum that it was collected with.")
 
-    async def download(self, directory: str | os.PathLike[str], *, attempt: int | None = None) -> Sequence[Artifact]:
-        """Every artifact, each at its path below `directory`. No link that is already there is followed."""
+    async def download(
+        self, directory: str | os.PathLike[str], *, attempt: int | None = None, overwrite: bool = False
+    ) -> Sequence[Artifact]:
+        """Every artifact, each at its path below `directory`. No link that is already there is followed.
+
+        Without `overwrite`, it stops at a file that is there with other content, unless that is an earlier patch.
+        """
         found = await self.artifacts(attempt=attempt)
         with local_errors(GuestError):
             os.makedirs(directory, exist_ok=True)
         for each in found:
-            unpacker = Unpacker(ABSOLUTE * each.path.startswith("/") + each.path, "", within=os.fspath(directory))
+            name = ABSOLUTE * each.path.startswith("/") + each.path
+            if not overwrite and name != PATCH and os.path.lexists(path := os.path.join(directory, name)):
+                if await self._client.transport.offload(partial(_checksum, path)) == each.sha256:
+                    continue
+                advice = f"Choose another directory, or use `hutch task artifacts {self.id} -o DIR --force`."
+                raise ConflictError(f"An artifact would replace {path}. {advice}")
+            unpacker = Unpacker(name, "", within=os.fspath(directory))
             with closing(unpacker), local_errors(GuestError):
                 held = ENTRY.pack(FILE, each.mode, time.time_ns(), each.size, 0)
                 # The last piece is held back, so that a file with a wrong checksum never appears.
@@ -189,7 +202,16 @@ class AsyncTask(Connected):
         return self.last_seen
 
 
-def _entry(cursor: int, fields: dict[str, Any]) -> LogEntry:
+def _checksum(path: str) -> str | None:
+    if not os.path.isfile(path):
+        return None
+    with local_errors(GuestError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _entry(cursor: int, fields: dict[str, Any], started: defaultdict[object, bytes]) -> LogEntry:
     data = fields["text"].encode() if "text" in fields else binascii.a2b_base64(fields["base64"])
     when = datetime.fromisoformat(fields["occurred_at"])
-    return LogEntry(cursor, when, fields["stream"], fields["attempt"], fields["label"], data)
+    before = started[writer := (fields["stream"], fields["attempt"], fields["label"])]
+    started[writer] = unfinished_character(before, data)
+    return LogEntry(cursor, when, *writer, data, before)

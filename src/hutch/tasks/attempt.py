@@ -57,7 +57,7 @@ class Attempt:
         elif info.state == "verifying" and verify:
             if verify.files and not await bench.process("verify"):
                 await provisioning.place_files(bench, verify)
-            request = provisioning.as_agent(bench, verify.command, {})
+            request = provisioning.as_agent(bench, provisioning.strictly(verify.command), {})
             info.verify_exit_code, failure = await Watchdog(bench, "verify").run(request)
             await self._enter("collecting", failure)
         else:

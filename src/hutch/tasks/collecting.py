@@ -11,14 +11,13 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from ..models.errors import FileError, HutchError, TooLargeError
 from ..models.fields import MAX_OFFSET, GuestPath, Mode
-from ..models.tasks import ABSOLUTE, PATCH
+from ..models.tasks import ABSOLUTE, PATCH, TASK_DIRECTORY
 from ..models.units import format_duration, format_size
 from ..sandboxes import files
 from .artifacts import Pack, Packer, Stored, packs_of
 from .failure import Failure, Passing
 from .provisioning import workspace_arguments
 from .retries import retrying
-from .scripts import TASK_DIRECTORY
 from .workbench import Workbench
 
 MAX_FILES = 100_000

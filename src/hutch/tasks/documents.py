@@ -1,6 +1,7 @@
 """YAML and JSON as people write them: each value is the text that it looks like, until a field says what it is."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,8 @@ def outline(text: bytes) -> Node:
         written = b"".join(text.splitlines()[line : line + 1])
         hint = "; quote a value that has ': ' in it" if "mapping values" in str(error.problem) else ""
         hint = "; indent with spaces, not tabs" if written.lstrip(b" ").startswith(b"\t") else hint
+        if re.search("alias|anchor|flow sequence", str(error.context)) or re.search(rb": +\[.*\] *[^ #]", written):
+            hint = "; quote a value that starts with '*', '&' or '['"
         began = f" ({error.context} on line {error.context_mark.line + 1})" if error.context_mark else ""
         raise _refusal(line + 1, f"{error.problem}{began}{hint}") from None
 

@@ -13,11 +13,11 @@ from ..models.errors import HutchError
 from ..models.fields import GuestPath, User
 from ..models.manifest import Verify
 from ..models.requests import ChangeOwner, ChangeSandbox, CreateSandbox, StartProcess
+from ..models.tasks import PROMPT_FILE, TASK_DIRECTORY
 from ..sandboxes import files
 from . import networks
 from .agents.adapters import adapter_for
 from .failure import Failure
-from .scripts import PROMPT_FILE, TASK_DIRECTORY
 from .task import Task
 from .watchdog import Watchdog
 from .workbench import Workbench
@@ -49,6 +49,11 @@ def as_agent(bench: Workbench, command: str | list[str], env: dict[str, str], ro
     env |= {} if root else {"HUTCH_ATTEMPT": str(bench.attempt)}
     env |= {"HUTCH_PROMPT_FILE": PROMPT_FILE} if task.manifest.agent.prompt else {}
     return StartProcess(command=command, cwd=task.info.workspace, env=env, user="root" if root else task.info.user)
+
+
+def strictly(command: str | list[str]) -> str | list[str]:
+    """A script of several lines must not pass for the sake of its last."""
+    return f"set -e; {command}" if isinstance(command, str) and "\n" in command.strip() else command
 
 
 def workspace_arguments(task: Task, action: str) -> dict[str, Any]:
@@ -89,7 +94,7 @@ async def furnish(bench: Workbench) -> None:
 
 async def set_up(bench: Workbench) -> None:
     if setup := bench.task.manifest.setup:
-        _, failure = await Watchdog(bench, "setup").run(as_agent(bench, setup.command, {}, root=True))
+        _, failure = await Watchdog(bench, "setup").run(as_agent(bench, strictly(setup.command), {}, root=True))
         if failure:
             raise failure
 

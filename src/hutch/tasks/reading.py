@@ -24,7 +24,10 @@ class Mistake(InvalidError):
 
 def read_manifest(text: bytes) -> Manifest:
     if not isinstance(given := documents.parse(text), dict):
-        raise InvalidError("line 1: a manifest is a mapping that has at least `agent`")
+        raise InvalidError(
+            "line 1: a manifest is a mapping that has at least `agent`. curl sends one with --data-binary"
+        )
+    given.pop("$schema", None)  # For editors.
     try:
         return Manifest.model_validate(given, strict=False)
     except ValidationError as error:
@@ -69,4 +72,5 @@ def json_schema() -> dict[str, Any]:
     schema: dict[str, Any] = loosen(Manifest.model_json_schema())
     rules = schema["$defs"]["NetworkRules"]
     schema["$defs"]["NetworkRules"] = {"anyOf": [{"enum": ["public", "none"]}, rules]}
+    schema["properties"]["$schema"] = {"type": "string"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "type": "object"}

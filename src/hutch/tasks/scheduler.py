@@ -80,7 +80,7 @@ class Scheduler:
             if not needed.info.ended:
                 unfinished.append(id)
             elif needed.info.state != "completed":
-                how = "was cancelled" if needed.info.state == "cancelled" else "failed"
+                how = "did not finish" if needed.info.state == "cancelled" else "failed"
                 raise Failure("dependency", f"It depends on task {id}, which {how}: {needed.info.error}")
         if unfinished:
             return f"It depends on {', '.join(unfinished[:5])}."

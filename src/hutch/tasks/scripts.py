@@ -6,9 +6,6 @@ from importlib.resources import files
 from ..guest.system import PRIVATE
 from ..images import interpreter
 
-TASK_DIRECTORY = "/.hutch-task"
-PROMPT_FILE = f"{TASK_DIRECTORY}/prompt.md"
-
 
 @cache
 def script_text(name: str) -> str:

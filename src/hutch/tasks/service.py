@@ -99,7 +99,9 @@ class Tasks:
         for other in self.registry:
             waiting = other.info.state in ("pending", "staging") and other.info.project == info.project
             if waiting and info.id in other.journal.needs:
-                raise ConflictError(f"Task {other.info.id} depends on {info.id}, and has not started.")
+                raise ConflictError(
+                    f"Task {other.info.id} depends on {info.id}, and has not started. Cancel that first."
+                )
             if other.journal.checkpoint and other.info.retry_of == info.id and other.info.project == info.project:
                 raise ConflictError(f"Task {other.info.id} goes on from a checkpoint of {info.id}, and has not ended.")
         if info.ended:

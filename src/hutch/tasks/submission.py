@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..guest.tree import DIRECTORY, FILE
 from ..host.durable import flush
 from ..host.rates import RateLimit
 from ..images import base
@@ -56,7 +57,9 @@ class Submissions:
 
         def take_uploads(directory: Path, *_: object) -> None:
             for name, upload in uploads.items():
-                self._sandboxes.builds.uploads.take(project, upload, directory / name)
+                with self._sandboxes.builds.uploads.take(project, upload, directory / name).open("rb") as file:
+                    if file.read(1) not in (bytes([FILE]), bytes([DIRECTORY])):
+                        raise InvalidError(f"Upload {upload} is not a tree stream, which the CLI and the SDK send.")
 
         with _naming_the_line(text):
             uploads = _uploads(manifest)
@@ -179,7 +182,9 @@ class Submissions:
                     raise InvalidError(f"a volume has one writer, so several attempts can share only {volume}:ro")
         for id, place in _needs(manifest).items():
             if not await self._registry.get(project, id):
-                raise Mistake(place, f"There is no task with the id {id!r}. Submit that one first.")
+                raise Mistake(
+                    place, f"There is no task with the id {id!r}. Give the whole id of one that has been submitted."
+                )
         if repository and repository.push_branch:
             await self._check_cloned(project, repository)
 

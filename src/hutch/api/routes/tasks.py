@@ -12,7 +12,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ...guest.framing import BEAT_SECONDS
-from ...models.errors import InvalidError
+from ...models.errors import InvalidError, NotFoundError
 from ...models.fields import MAX_OFFSET
 from ...models.manifest import CancelTask, RetryTask
 from ...models.records import to_json
@@ -139,6 +139,8 @@ async def read_task_log(
 ) -> Response:
     """Each event's id is its cursor. The last is called `end`, and has the task."""
     tasks, found = _tasks(request), await _find(request, task)
+    if attempt and attempt > max(len(found.info.attempts), 1) and attempt > found.manifest.attempts:
+        raise NotFoundError(f"Task {found.info.id} has no attempt {attempt}.")
 
     async def events() -> AsyncGenerator[bytes]:
         async with aclosing(results.log_of(found, last_event_id or cursor, follow, BEAT_SECONDS)) as batches:
