@@ -105,8 +105,13 @@ class Chaos:
                 self._over.set()
                 users.shutdown(cancel_futures=True)
             faults.result()
+        wrong = []
         for plan in plans:
-            self._check(plan)
+            try:
+                self._check(plan)
+            except (AssertionError, HutchError) as error:
+                wrong.append(f"{plan.task.id} ({plan.kind}): {error}")
+        assert not wrong, "\n".join(wrong)
         eventually(lambda: not Sandbox.list())
         assert {each.last_seen.tags["task"] for each in Snapshot.list()}.isdisjoint(
             each.id for each in Task.list(state="completed")

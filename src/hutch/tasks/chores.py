@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from ..models.errors import HutchError
 from ..models.requests import CreateSandbox
 from ..models.tasks import FailureKind
-from .failure import Failure, Lost, Passing
+from .failure import Failure, Lost, Passing, tells_of_a_full_disk
 from .fleet import Fleet
 from .task import WHOLE_TASK, Task
 from .workbench import Workbench
@@ -23,7 +23,7 @@ async def chore(task: Task, kind: FailureKind, role: str, request: CreateSandbox
     except Lost as loss:
         raise Passing(kind, f"The sandbox for the {role} was lost: {loss}.") from None
     except (HutchError, OSError) as error:
-        full = "No space left" in str(error)
+        full = tells_of_a_full_disk(error)
         raise (Failure if full else Passing)("disk_full" if full else kind, f"The {role} failed: {error}") from None
     finally:
         current = asyncio.current_task()

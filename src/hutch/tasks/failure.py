@@ -9,6 +9,11 @@ class Failure(Exception):
         super().__init__(self.message)
 
 
+def tells_of_a_full_disk(text: object) -> bool:
+    """In the words of the C library, or of git."""
+    return any(words in str(text) for words in ("No space left", "Out of diskspace", "quota exceeded"))
+
+
 class Passing(Failure):
     """One that another try may not meet."""
 

@@ -17,7 +17,7 @@ from ..models.tasks import PROMPT_FILE, TASK_DIRECTORY
 from ..sandboxes import files
 from . import networks
 from .agents.adapters import adapter_for
-from .failure import Failure
+from .failure import Failure, tells_of_a_full_disk
 from .task import Task
 from .watchdog import Watchdog
 from .workbench import Workbench
@@ -132,9 +132,12 @@ async def place_files(bench: Workbench, verify: Verify) -> None:
             owner = ChangeOwner(action="chown", path=path, user=user, recursive=True)
             await bench.reach(partial(files.change, bench.sandbox, owner))
     except HutchError as error:
-        raise Failure("verify", f"Verify's files could not be put in place: {error}") from None
+        raise Failure(
+            "disk_full" if tells_of_a_full_disk(error) else "verify",
+            f"Verify's files could not be put in place: {error}",
+        ) from None
 
 
 def _failure(bench: Workbench, error: HutchError) -> Failure:
-    full = bench.disk_is_full() or "No space left" in str(error)
+    full = bench.disk_is_full() or tells_of_a_full_disk(error)
     return Failure("disk_full" if full else "provisioning", f"Its workspace could not be made ready: {error}")
