@@ -23,6 +23,7 @@ def first_block(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
+@pytest.mark.slow
 def test_the_readmes_program(daemon):
     assert python(daemon, "-c", first_block("README.md", "python")).stdout == "42\n\n"
 
@@ -44,6 +45,7 @@ def test_the_http_pages_commands(daemon):
     assert '"stdout": "Python 3.' in subprocess.check_output(["bash", "-ec", script], env=daemon.env, text=True)
 
 
+@pytest.mark.slow
 def test_the_snapshot_pages_commands(daemon):
     env = daemon.env | {"PATH": f"{Path(HUTCH).parent}:{daemon.env['PATH']}"}
     done = subprocess.run(

@@ -28,6 +28,7 @@ def test_one_output_cannot_redirect_the_next(daemon, tmp_path):
     assert (done.returncode, list(outside.iterdir())) == (125, [])
 
 
+@pytest.mark.slow
 def test_exec_follows_dockers_habits(daemon, sandbox):
     data = os.urandom(3 << 20)
     assert daemon.cli("exec", "-i", sandbox.id, "cat", input=data, text=False).stdout == data
@@ -64,6 +65,7 @@ def test_hutchs_own_errors_are_one_line_and_125(daemon, arguments, complaint):
     assert complaint in done.stderr
 
 
+@pytest.mark.slow
 def test_a_sandboxs_life_from_the_command_line(daemon):
     id = daemon.cli("create", "--name", "box", "--tag", "a=b", "-m", "512m", "--ttl", "1h30m").stdout.strip()
     other = daemon.report("create")["id"]

@@ -44,6 +44,7 @@ def test_a_resize_reaches_the_program(shell):
     shell.shows("30 120")
 
 
+@pytest.mark.slow
 def test_vim_and_top_work(shell, sandbox):
     shell.type("vim note\r")
     shell.shows('"note" [New]')

@@ -15,6 +15,8 @@ from hutch import BuildError, Images, InvalidError, Pools, Sandbox
 from hutch.guest.framing import AGENT_PORT
 from hutch.network.hub import HUB_ADDRESS
 
+pytestmark = pytest.mark.slow
+
 ONLY_API = {"allow": ["api.example.com"]}
 PRIVATE_NAMES = [
     f"{name}.example.net" for name in ("lan", "lan6", "neighbour6", "mapped", "host", "host6", "loopback", "loopback6")
@@ -160,7 +162,6 @@ def test_bad_rules_are_refused_and_change_nothing(sandbox):
     assert sandbox.info().network == "public"
 
 
-@pytest.mark.slow
 def test_rules_hold_from_the_first_packet_of_every_new_machine(world, daemon):
     """The guest never stops trying, so any gap would show."""
     source = Sandbox.create(network={"allow": [WEB]})
@@ -208,7 +209,6 @@ print(len(events), epoll.poll(0))
     assert [each.process(process.id).wait(10).stdout for each in (sandbox, fork)] == ["\n1 []\n"] * 2
 
 
-@pytest.mark.slow
 def test_a_guest_that_was_saved_in_the_middle_of_connecting_has_a_network(world, daemon, sandbox):
     program = f"""
 import socket
@@ -233,7 +233,6 @@ input()
         eventually(lambda each=each: each.process(connecting.id).info().output_size > 1)
 
 
-@pytest.mark.slow
 def test_a_guest_that_never_stops_connecting_can_always_be_saved_even_by_a_daemon_that_dies(daemon, sandbox):
     knock = f"import socket\nwhile 1: socket.socket().connect_ex(({WEB!r}, 7))"
     for _ in range(3):
@@ -251,7 +250,6 @@ def test_a_guest_that_never_stops_connecting_can_always_be_saved_even_by_a_daemo
     assert outcomes(sandbox, WEB) == [REACHED]
 
 
-@pytest.mark.slow
 def test_rules_and_connections_outlive_the_daemon(world, daemon):
     sandbox = Sandbox.create(network=ONLY_API)
     talk = Conversation(sandbox, "api.example.com")
@@ -287,7 +285,6 @@ def test_large_transfers_arrive_whole(daemon):
         assert digest.split()[0] == hashlib.sha256(bytes(40 << 20)).hexdigest()
 
 
-@pytest.mark.slow
 def test_bandwidth_is_shared_by_all_connections(daemon):
     sandbox, url = Sandbox.create(network={"bandwidth": "2M"}), f"http://a.example.com/zeros?size={1 << 20}"
     sandbox.run("head -c 2M /dev/zero >data")
@@ -309,7 +306,6 @@ def test_a_flood_of_refusals_is_summed_up(daemon):
     ]
 
 
-@pytest.mark.slow
 def test_a_build_has_the_network_that_it_is_given(daemon):
     dockerfile = "FROM base\nRUN curl -sSf http://a.example.com/hello >/greeting"
     with pytest.raises(BuildError, match=r"Refused: lookup of a.example.com: not in the allow list"):

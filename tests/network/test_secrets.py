@@ -8,6 +8,8 @@ from support.traffic import curl, refusals
 
 from hutch import DamagedError, InvalidError, NotFoundError, Sandbox, Secrets
 
+pytestmark = pytest.mark.slow
+
 VALUE, NEXT_VALUE = "sk-made-up/0123456789", "sk-rotated-9876543210"
 STARS = "*" * len(VALUE)
 API = "https://api.example.com"
@@ -96,7 +98,6 @@ def test_websockets(world, keyed):
     assert last(world) == VALUE
 
 
-@pytest.mark.slow
 def test_large_bodies_take_no_memory(daemon, keyed):
     size = 100 << 20
     sent = shell(keyed, f"head -c {size} /dev/zero | curl -sT - {API}/upload")
@@ -124,7 +125,6 @@ def test_rotation_and_removal_reach_a_connection_that_is_open(world, keyed):
     assert ask().startswith("hutch-secret-")
 
 
-@pytest.mark.slow
 def test_it_is_in_no_snapshot_record_log_or_reply_and_outlives_them_all(world, daemon, keyed):
     use = f'curl -si {API}/mirror -H "Authorization: $KEY" | tee reply >/dev/shm/reply'
     shell(keyed, use)
@@ -161,7 +161,6 @@ def test_bad_secrets_are_refused_without_being_repeated(daemon):
         Sandbox.create(secrets=["KEY"], env={"KEY": "mine"})
 
 
-@pytest.mark.slow
 def test_the_command_line(world, daemon, tmp_path):
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbffrom-a-file\r\n")
     ways = {
@@ -182,7 +181,6 @@ def test_the_command_line(world, daemon, tmp_path):
     assert daemon.cli("secret", "rm", "KEY").stdout == "KEY\n"
 
 
-@pytest.mark.slow
 def test_without_more_settings_programs_trust_hutch_and_hutch_no_stranger(world, own_daemon):
     daemon = own_daemon(f"[pool]\nsize = 0\nspares = 0\n{world.settings(trusted=False)}", world=world)
     Secrets().set("KEY", VALUE, hosts=["api.example.com"])

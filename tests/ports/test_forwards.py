@@ -23,6 +23,7 @@ def echoed(link, data):
         return heard.result()
 
 
+@pytest.mark.slow
 def test_many_connections_at_once_byte_for_byte(serving):
     payloads = [random.Random(seed).randbytes(size) for seed, size in enumerate([0, 1, 6 << 20, *[50_000] * 60])]
     with serving.forward(7) as link, ThreadPoolExecutor(len(payloads)) as threads:
@@ -85,6 +86,7 @@ def test_a_half_closed_connection_ends_with_its_forward(daemon):
     eventually(lambda: sandbox.info().state == "paused")
 
 
+@pytest.mark.slow
 def test_what_cannot_work_says_why(daemon, sandbox):
     errors = []
     with sandbox.forward(9, on_error=errors.append) as link:

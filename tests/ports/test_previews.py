@@ -73,6 +73,7 @@ def test_it_has_an_origin_of_its_own_and_the_guest_sees_no_token(daemon, site):
     assert (reply.headers["Location"], reply.headers["Set-Cookie"]) == (f"{url}next", "a=1; Path=/")
 
 
+@pytest.mark.slow
 def test_streams_websockets_and_many_bodies_at_once(site):
     with browser(site.preview(3000).url) as http:
         with http.stream("GET", "/stream") as reply:
@@ -104,6 +105,7 @@ def test_it_wakes_a_paused_sandbox_even_after_a_restart(daemon, site):
     assert site.info().state == "running"
 
 
+@pytest.mark.slow
 def test_only_the_signed_port_until_it_expires(site):
     url, brief = site.preview(3000).url, site.preview(3000, ttl=1).url
     for forged in (url.replace("//3000-", "//3001-"), url.replace(site.id, "0" * 16), f"http://x{url[7:]}"):

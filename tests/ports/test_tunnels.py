@@ -45,6 +45,7 @@ def echo():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_many_connections_at_once_byte_for_byte_with_no_network(sandbox, echo):
     assert sandbox.last_seen.network == "none"
     with sandbox.tunnel(7, echo):

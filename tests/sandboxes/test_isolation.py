@@ -74,6 +74,7 @@ def test_sandboxes_share_no_files(daemon, sandbox):
 
 
 @pytest.mark.parametrize("mishap", ["pkill -9 -f '[p]ython'", "kill -9 -1", "kill 1", "rm -rf /usr /etc /var /.hutch"])
+@pytest.mark.slow
 def test_the_agent_survives_what_programs_do_by_mistake(sandbox, mishap):
     sandbox.run(mishap)
     sandbox.files.write("/after/file", "still here")

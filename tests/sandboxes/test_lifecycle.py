@@ -65,6 +65,7 @@ def test_destroy_ends_calls_under_way_and_can_be_repeated(sandbox):
         sandbox.extend(60)
 
 
+@pytest.mark.slow
 def test_a_sandbox_that_is_starting_can_be_destroyed(own_daemon):
     daemon = own_daemon()
     with ThreadPoolExecutor(1) as threads:
@@ -125,6 +126,7 @@ def test_the_guest_knows_its_identity(daemon):
     assert sandbox.run("hostname; hostname -i").stdout == f"{sandbox.id}\n127.0.1.1\n"
 
 
+@pytest.mark.slow
 def test_the_base_image_has_its_tools(sandbox):
     script = "python3 -V && pip -V && curl -V && git init -q && git status && touch mine && id -un"
     result = sandbox.run(script, user="user")
@@ -207,6 +209,7 @@ def test_a_runtime_that_keeps_hanging_is_given_a_rest(own_daemon, tmp_path):
     daemon.assert_holds_only_its_pool()
 
 
+@pytest.mark.slow
 def test_a_create_that_fails_leaves_nothing(own_daemon, tmp_path):
     broken = tmp_path / "runsc"
     broken.write_text('#!/bin/sh\n[ "$1" = --version ] && exec echo 20990101\nsleep 600 &\necho no luck >&2; exit 3\n')

@@ -27,6 +27,7 @@ def test_the_cpu_limit_holds(daemon):
     assert 0.05 < (used() - before) / (time.monotonic() - started) < 0.3
 
 
+@pytest.mark.slow
 def test_a_process_that_eats_all_memory_is_killed_and_the_sandbox_survives(daemon):
     sandbox = Sandbox.create(memory="256M")
     sandbox.files.write("kept", "precious")
@@ -61,6 +62,7 @@ def test_memory_that_no_kill_can_free_fails_the_sandbox(daemon):
     assert "128M" in sandbox.info().reason
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_enospc_and_recovers(daemon):
     sandbox, neighbour = Sandbox.create(disk="32M"), Sandbox.create(disk="32M")
     sandbox.files.write("old", "before")
@@ -92,6 +94,7 @@ def test_sandboxes_cannot_fill_the_hosts_disk(small_host_disk, own_daemon):
 
 
 @pytest.mark.parametrize("user", ["root", "user"])
+@pytest.mark.slow
 def test_the_process_limit_holds(daemon, user):
     sandbox = Sandbox.create(processes=40)
     program = """

@@ -24,6 +24,7 @@ def test_options_do_not_cost_a_hit(daemon):
     assert sandbox.run("echo $E $(ulimit -u)").stdout == "e 99\n"
 
 
+@pytest.mark.slow
 def test_no_two_callers_get_the_same_sandbox_and_an_empty_pool_falls_back(daemon):
     Pools().set("base", 2, wait=True)
 

@@ -77,6 +77,7 @@ def test_a_background_child_holds_nothing_up_and_lives_on(sandbox):
     assert sandbox.run(["pgrep", "sleep"]).exit_code == 1
 
 
+@pytest.mark.slow
 def test_output_through_a_process_substitution_is_not_cut_off(sandbox):
     assert {sandbox.run("exec > >(tee log | cat) 2>&1; seq 3").stdout for _ in range(10)} == {"1\n2\n3\n"}
 
@@ -138,6 +139,7 @@ def test_a_slow_reader_stalls_nobody_and_loses_nothing(daemon):
     assert digest.hexdigest() == sandbox.run("md5sum copy").stdout.split()[0]
 
 
+@pytest.mark.slow
 def test_output_that_could_not_be_kept_is_flagged(daemon):
     sandbox = Sandbox.create(memory="128M", disk="16M")
     quiet = sandbox.start("echo quiet; sleep 60")

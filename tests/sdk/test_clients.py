@@ -20,6 +20,7 @@ def test_the_blocking_and_asynchronous_classes_match(name):
     assert methods(getattr(hutch, name)) == methods(getattr(hutch, f"Async{name}"))
 
 
+@pytest.mark.slow
 def test_the_asynchronous_client_does_the_whole_job(daemon, tmp_path):
     data = os.urandom(5 << 20)
     (tmp_path / "in").write_bytes(data)

@@ -1,5 +1,6 @@
 """One pass through everything, for `scripts/test --quick`."""
 
+import pytest
 from support.memory import remember, start_keeper
 from support.oci import with_a_shell
 
@@ -19,6 +20,7 @@ def test_snapshot_fork_pause_and_restore(daemon, sandbox):
     assert daemon.status()["fallbacks"] == fallbacks
 
 
+@pytest.mark.slow
 def test_import_and_build(daemon, tmp_path):
     (tmp_path / "archive").write_bytes(with_a_shell(User="app").oci_archive())
     Images().import_archive(tmp_path / "archive", name="parent")

@@ -15,6 +15,7 @@ def volume(daemon):
     return Volumes().create("kept", "32M")
 
 
+@pytest.mark.slow
 def test_it_outlives_its_sandbox_and_has_a_limit():
     with Sandbox.create(volumes=WRITABLE) as first:
         assert first.run("echo one >/data/a && ln -s a /data/b && chmod 600 /data/a", user="user").exit_code == 0
@@ -24,6 +25,7 @@ def test_it_outlives_its_sandbox_and_has_a_limit():
     assert second.run("cd deep/er; ls; cat b; stat -c '%U %a' a").stdout == "a\nb\nlarge\none\nuser 600\n"
 
 
+@pytest.mark.slow
 def test_one_writer_or_many_readers():
     def attempt(_):
         try:

@@ -8,6 +8,8 @@ from support.tasks import GATE, events, let_go, outcome, output, run, submit, un
 from hutch import ConflictError, DamagedError, FileError, HostFullError, NotFoundError, Sandbox
 from hutch.tasks.artifacts import Pack, Packer
 
+pytestmark = pytest.mark.slow
+
 MAKE = """
 mkdir -p reports/deep /tmp/out .git; echo a >reports/a.xml; echo b >reports/deep/.b; echo c >/tmp/out/c; echo d >d.xml
 echo no >.git/no.xml; echo own >changes.patch; chmod 4755 d.xml; ln -s /etc/shadow reports/link; ln -s / reports/root
@@ -47,7 +49,6 @@ def test_artifacts_keep_their_paths_and_have_checksums(daemon, tmp_path):
     assert not (tmp_path / "damaged/reports/a.xml").exists()
 
 
-@pytest.mark.slow
 def test_collecting_and_downloading_resume_after_a_crash(daemon_with):
     daemon = daemon_with('max_artifacts = "500M"')
     make = "seq 99999 >/tmp/big; truncate -s 200M /tmp/big; seq 9 >>/tmp/big; truncate -s 1G /tmp/huge"
@@ -65,7 +66,6 @@ def test_collecting_and_downloading_resume_after_a_crash(daemon_with):
     assert len(first) + sum(map(len, pieces)) == (200 << 20) + 18
 
 
-@pytest.mark.slow
 def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(own_daemon, small_host_disk):
     own_daemon('[pool]\nsize = 0\nspares = 0\n[capacity]\ndisk_reserve = "200M"\n', small_host_disk)
     patterns = {"artifact_patterns": "/tmp/*"}
@@ -88,7 +88,6 @@ def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(own_daemon, small_
     assert task.artifact("/tmp/big") == bytes(200 << 20)
 
 
-@pytest.mark.slow
 def test_retention_leaves_the_record_and_the_patch(daemon_with):
     daemon = daemon_with("retention.failed = 2")
     lifecycle = {"failure_action": "preserve", "artifact_patterns": "a"}

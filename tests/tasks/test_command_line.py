@@ -8,6 +8,8 @@ from support.forge import commit, git
 
 from hutch import Task
 
+pytestmark = pytest.mark.slow
+
 
 def test_flags_alone_take_a_repository_to_a_patch(daemon, tmp_path):
     commit(tmp_path, {"file": "one\n"})
@@ -23,7 +25,6 @@ def test_flags_alone_take_a_repository_to_a_patch(daemon, tmp_path):
     assert (tmp_path / "file").read_text() == "one\ntwo\n"
 
 
-@pytest.mark.slow
 def test_the_other_actions(daemon, tmp_path):
     manifest = "metadata: {id: job}\nagent: {kind: command, command: echo out; echo err >&2; exit 7}"
     done = daemon.cli("task", "run", "-", "--json", "--out", tmp_path, input=manifest)
@@ -50,7 +51,6 @@ def test_the_other_actions(daemon, tmp_path):
         assert (done.returncode, message in done.stderr) == (125, True)
 
 
-@pytest.mark.slow
 def test_a_terminal_shows_progress_and_is_safe_from_the_output(daemon, tmp_path):
     command = [
         *daemon.prefix,

@@ -8,6 +8,8 @@ from support.tasks import GATE, events, let_go, outcome, output, run, submit, un
 
 from hutch import InvalidError
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_follower_gets_every_byte_in_order_and_can_resume(daemon):
     task = submit(r"seq 50000; printf '\xff\0' >&2; sleep 0.1; echo end")
@@ -43,7 +45,6 @@ def test_a_slow_follower_is_dropped_and_counted_and_holds_up_nobody(daemon):
     assert (outcome(task), len(output(task))) == (("completed", None), (8 << 20) + 3)
 
 
-@pytest.mark.slow
 def test_a_torn_log_is_mended_and_a_log_has_a_limit(daemon_with):
     daemon = daemon_with('max_log = "1M"')
     task = submit(f"seq 3; {GATE}; echo 4")

@@ -9,6 +9,8 @@ from support.tasks import events, outcome, output, run, submit
 
 from hutch import InvalidError, Task
 
+pytestmark = pytest.mark.slow
+
 FILES = {
     ".gitignore": "ignored/\n*.log\n",
     ".gitattributes": "*.bat text eol=crlf\n",
@@ -151,7 +153,6 @@ def test_verifys_files_are_out_of_the_agents_reach(daemon, repository):
     assert (output(task), [each.path for each in task.artifacts()[1:]]) == ("123", ["/tests/made"])
 
 
-@pytest.mark.slow
 def test_a_file_too_large_for_a_patch_is_an_artifact(daemon):
     task = run("mv old huge; echo x >small", setup="truncate -s 101M old untouched")
     assert (changed(task), [(a.path, a.size) for a in task.artifacts()[1:]]) == (["small"], [("huge", 101 << 20)])

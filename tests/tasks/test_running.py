@@ -7,6 +7,8 @@ from support.tasks import GATE, events, let_go, outcome, output, run, sandbox_of
 
 from hutch import Images, Sandbox, Secrets, Task, Volumes
 
+pytestmark = pytest.mark.slow
+
 STUBBORN = "setsid sh -c 'trap \"echo child >>said\" TERM; while :; do sleep 0.05; done' & "
 STUBBORN += "trap 'echo parent >>said; wait' TERM; echo up; wait"
 
@@ -62,7 +64,6 @@ def test_a_failure_says_why_and_still_leaves_the_patch(daemon, fields, failure, 
     assert task.artifact().endswith(b"+x\n") == ("echo x" in fields["command"])
 
 
-@pytest.mark.slow
 def test_a_timeout_warns_then_signals_the_whole_tree_then_kills(daemon):
     task = run(STUBBORN, lifecycle={"timeout": "2s"})
     assert outcome(task) == ("failed", "timeout")
@@ -72,7 +73,6 @@ def test_a_timeout_warns_then_signals_the_whole_tree_then_kills(daemon):
     assert outcome(run("true", verify="sleep 60", lifecycle={"timeout": 1})) == ("failed", "timeout")
 
 
-@pytest.mark.slow
 def test_cancelling_in_any_state_leaks_nothing(daemon, forge):
     forge.mood = lambda: 5.0
     waits = "echo x >a; echo up; sleep 600"
@@ -97,7 +97,6 @@ def test_cancelling_in_any_state_leaks_nothing(daemon, forge):
     assert (Sandbox.list(), running.cancel().state) == ([], "cancelled")
 
 
-@pytest.mark.slow
 def test_hangs_silence_and_stages_have_limits(daemon_with):
     limits = {"no_output": 0.7, "no_progress": 1.2, "health_check": 0.1, "no_heartbeat": 1, "grace": 0.1}
     daemon = daemon_with(
@@ -119,7 +118,6 @@ def test_hangs_silence_and_stages_have_limits(daemon_with):
     assert "gave no answer" in unheard.last_seen.error
 
 
-@pytest.mark.slow
 def test_a_full_host_is_waited_for_until_provisioning_is_out_of_time(own_daemon):
     settings = "[capacity]\nmax_sandboxes = 1\nqueue_timeout = 0.1\n[tasks.timeouts]\nprovisioning = 2\n"
     own_daemon(f"[pool]\nsize = 0\nspares = 0\n{settings}")
@@ -149,7 +147,6 @@ def test_any_image_gets_a_user_and_a_patch(daemon, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_volumes_and_snapshots_and_a_sandbox_that_cannot_be_had(daemon):
     Volumes().create("cache")
     mounted = {"volumes": {"/workspace/cache": "cache"}}

@@ -7,6 +7,8 @@ from support.tasks import GATE, let_go, outcome, output, run, submit, until_outp
 
 from hutch import AsyncTask, ConflictError, HostError, HostFullError, InvalidError, NotFoundError, Task
 
+pytestmark = pytest.mark.slow
+
 YAML = b"metadata: {id: same}\nagent: {kind: command, command: echo hi}\n"
 
 
@@ -65,7 +67,6 @@ def test_dependencies_order_tasks_and_pass_a_failure_on(daemon):
     assert third.last_seen.started_at is None
 
 
-@pytest.mark.slow
 def test_admission(daemon_with):
     daemon = daemon_with("concurrency = 2\nqueue = 2\nsubmissions_per_second = 5")
     wide = submit(f"echo up; {GATE}", attempts=2, select="all")

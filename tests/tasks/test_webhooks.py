@@ -8,12 +8,13 @@ from support.tasks import events, run
 
 from hutch import Sandbox
 
+pytestmark = pytest.mark.slow
+
 
 def settled(task):
     return eventually(lambda: task.info().webhook != "due" and task.last_seen.webhook, 60)
 
 
-@pytest.mark.slow
 def test_the_end_is_reported_signed_and_again_until_it_is_taken(daemon, forge):
     forge.hook_statuses = [500, 302, 500]
     task = run("exit 3", lifecycle={"webhook": "https://hooks.example.com/hook?token={a}"})
