@@ -16,7 +16,7 @@ from hutch import Pools, Sandbox, Task
 from hutch.host import kernel
 
 from .baselines import PlainGvisor
-from .daemon import daemon_pid
+from .daemon import await_spares, daemon_pid
 from .figures import Comparison, percentiles, timed
 from .starts import DEFAULT_POOL, destroy_all
 
@@ -50,6 +50,12 @@ def one_command(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
         yield row
 
 
+def _fill_the_pool() -> None:
+    """So that neither side starts with that to do."""
+    Pools().set("base", DEFAULT_POOL, wait=True)
+    await_spares()
+
+
 def _kill_daemon() -> None:
     kernel.pidfd_send_signal(fd := kernel.pidfd_open(daemon_pid()), signal.SIGKILL)
     select.select([fd], [], [])
@@ -64,14 +70,19 @@ def restart(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
     """A task answers when its log has a line that was written while there was no daemon."""
     row = Comparison("14. kill -9 and restart, with 100 sandboxes and 20 tasks", "an empty daemon's start", 1 / 2)
     for _ in range(7):
+        _fill_the_pool()
         _kill_daemon()
         row.baseline.append(timed(_start_daemon))
     sandboxes = [Sandbox.create() for _ in range(100 * scale)]
     for _ in range(7):
-        tasks = [_submit("echo up; sleep 6; echo on; exec sleep 600") for _ in range(20)]
+        command = "echo up; until [ -e /tmp/go ]; do sleep 1; done; sleep 3; echo on; exec sleep 600"
+        tasks = [_submit(command) for _ in range(20)]
         cursors = [next(task.logs(streams=["stdout"])).cursor for task in tasks]
+        _fill_the_pool()
+        for task in tasks:
+            Sandbox.get(str(task.info().sandbox)).files.write("/tmp/go", "")
         _kill_daemon()
-        time.sleep(6.5)
+        time.sleep(4.5)
         places = list(zip(tasks, cursors, strict=True))
         sample = {"start": timed(_start_daemon)}
         sample["a call to each sandbox"] = timed(lambda: [each.files.stat("/") for each in sandboxes])
