@@ -161,7 +161,8 @@ class Chaos:
                     _insist(task.collect)
                 except ConflictError:  # The sandbox that was kept has been killed too.
                     break
-            if info.failure not in ("disk_full", "collection", "sandbox_lost"):
+            uncollected = plan.kind != "cancelled" and info.attempt and info.attempts[info.attempt - 1].uncollected
+            if info.failure not in ("disk_full", "collection", "sandbox_lost") and not uncollected:
                 return
             assert self._met_a_full_disk(info), info
             self.counts["failed on a full disk, and retried"] += 1

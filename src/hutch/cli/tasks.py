@@ -98,7 +98,7 @@ def get(parser: Parser, words: list[str]) -> None:
             a.verify_exit_code,
             a.patch_size and format_size(a.patch_size),
             relative(a.checkpoint_at),
-            a.uncollected or a.error or ", ".join(progress_of(a)) or None,
+            a.error or a.uncollected or ", ".join(progress_of(a)) or None,
         )
         for a in info.attempts
     ]

@@ -171,6 +171,9 @@ class Attempt:
             journal.stage_began = time.time()
         if failure := task.verdict(number) or self._why_not_resume(reason):
             if not self._turn_to_salvage(failure):
+                if more or info.patch_size is None:
+                    info.uncollected = f"Its sandbox was lost before its results were all collected: {reason}"
+                    self._note("uncollected", info.uncollected)
                 return await self._end(failure)
         else:
             info.resumes += 1

@@ -87,7 +87,7 @@ class Tasks:
             task.journal.only_collecting = True
             await task.try_to_save(
                 state="completing",
-                attempts=[replace(attempt, uncollected=None) for attempt in info.attempts],
+                attempts=[each if each.ended_at else replace(each, uncollected=None) for each in info.attempts],
                 expires_at=info.expires_at and info.expires_at + (now() - info.ended_at),
                 **dict.fromkeys(("ended_at", "failure", "error", "attempt", "webhook")),
             )

@@ -158,7 +158,7 @@ class Stages:
         task, attempts = self.task, self.task.info.attempts
         passed = [each for each in attempts if each.state == "passed"]
         first = min(passed, key=lambda each: each.ended_at or now()) if passed else None
-        stuck = next((each for each in attempts if each.uncollected), None)
+        stuck = next((each for each in attempts if each.uncollected and not each.ended_at), None)
         if stuck and not (first and task.manifest.select == "first"):
             return stuck, Failure("collection", f"{stuck.uncollected}. Try again with `hutch task collect`.")
         if first and task.manifest.select == "all":

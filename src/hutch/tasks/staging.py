@@ -10,7 +10,7 @@ from ..host.durable import flush
 from ..models.tasks import PATCH
 from ..sandboxes import files
 from .artifacts import packs_of
-from .failure import Failure
+from .failure import Failure, Passing
 from .git import SOURCE, git_sandbox, run_git
 from .retries import retrying
 from .task import Task
@@ -68,7 +68,14 @@ async def push(task: Task, attempt: int) -> str | None:
             env = {"COUNT": str(len(changes)), "BRANCH": str(repository.push_branch)}
             return await run_git(bench, "push", "push", env)
 
-    return await retrying(task.settings.retries.git, once, task.log.note)
+    async def despite_a_full_disk(number: int) -> str | None:
+        """The agent's work is done, and an earlier try may even have landed. The next waits for room."""
+        try:
+            return await once(number)
+        except Failure as failure:
+            raise Passing("push", failure) if failure.kind == "disk_full" else failure from None
+
+    return await retrying(task.settings.retries.git, despite_a_full_disk, task.log.note)
 
 
 async def _keep_source(bench: Workbench) -> None:

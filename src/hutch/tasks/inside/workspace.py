@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from subprocess import PIPE
 
 _GIT = ["/.hutch/loader", "--inhibit-cache", "--library-path", "/.hutch/lib", "/.hutch/git"]
 _ENVIRONMENT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": "/dev/null", "GIT_LITERAL_PATHSPECS": "1"}
@@ -27,9 +28,9 @@ _RAW = "* -text -filter -working-tree-encoding !eol !diff\n"
 _QUICKLY = ["-c", "core.bigFileThreshold=0", "-c", "core.compression=0", "-c", "core.fsync=none"]
 
 
-def git(*arguments: str | bytes, given: bytes = b"", check: bool = True, index: str = "") -> bytes:
+def git(*arguments: str | bytes, given: bytes = b"", check: bool = True, index: str = "", output: int = PIPE) -> bytes:
     env = _ENVIRONMENT | ({"GIT_INDEX_FILE": index} if index else {})
-    done = subprocess.run([*_GIT, *arguments], input=given, capture_output=True, env=env)
+    done = subprocess.run([*_GIT, *arguments], input=given, stdout=output, stderr=PIPE, env=env)
     if done.returncode and check:
         sys.exit(done.stderr.decode(errors="replace") or f"git was ended by signal {-done.returncode}")
     return done.stdout
@@ -50,8 +51,11 @@ class Measure:
         self.repositories = [b""]
         self.oversized: list[bytes] = []
 
-    def git(self, *arguments: str | bytes, given: bytes = b"", check: bool = True, index: str = "") -> bytes:
-        return git(f"--git-dir={self._directory}", "--work-tree=.", *arguments, given=given, check=check, index=index)
+    def git(
+        self, *arguments: str | bytes, given: bytes = b"", check: bool = True, index: str = "", output: int = PIPE
+    ) -> bytes:
+        own = f"--git-dir={self._directory}", "--work-tree=."
+        return git(*own, *arguments, given=given, check=check, index=index, output=output)
 
     def begin(self, exclusions: bytes = b"") -> None:
         if os.path.exists(self._directory):  # The sandbox comes from a snapshot of another task's.
@@ -223,7 +227,8 @@ def patch(private: str, mounts: list[str], largest: int) -> object:
     measure.add(modified + measure.fitting(new, since)[0])
     if from_setup:  # The user's checkout does not have these, so the patch cannot change them. It can only make them.
         tree = measure.without(tree, from_setup)
-    measure.git("diff-index", "--cached", "--binary", "--full-index", f"--output={private}/changes.patch", tree)
+    with open(f"{private}/changes.patch", "wb") as output:  # With --output, git would not notice a full disk.
+        measure.git("diff-index", "--cached", "--binary", "--full-index", tree, output=output.fileno())
     left_out = {*measure.oversized, *(p for p in oversized if not os.path.lexists(p) or _changed_since(p, since))}
     return {"oversized": sorted(map(os.fsdecode, left_out))[:1000]}
 
