@@ -156,7 +156,7 @@ def test_verifys_files_are_out_of_the_agents_reach(daemon, repository):
 def test_a_patch_that_cannot_be_written_never_passes_for_an_empty_one(daemon):
     full = "mkdir -p /.hutch-task/private; ln -s /dev/full /.hutch-task/private/changes.patch"
     task = run("echo x >a", setup=full, lifecycle={"timeout": 60})
-    assert (outcome(task), "No space left" in task.last_seen.error) == (("failed_preserved", "collection"), True)
+    assert (outcome(task), "write failure" in task.last_seen.error) == (("failed_preserved", "collection"), True)
     assert daemon.cli("task", "shell", task.id, "-u", "root", input="rm /.hutch-task/private/*.patch").returncode == 0
     assert (task.collect().state, changed(task)) == ("completed", ["a"])
 
