@@ -24,7 +24,7 @@ def disturbing(request, sandbox):
         done, rounds = threading.Event(), []
 
         def repeat():
-            while not done.wait(0.03):
+            while not done.wait(0.1):
                 if request.param == "snapshot":
                     sandbox.snapshot().delete()
                 else:

@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 from urllib.parse import quote, urlencode
+lazy import random
 
 from ..guest.framing import BEAT_SECONDS, HEADER, MEDIA_TYPE, Kind, parse_header
 from ..models.errors import (
@@ -166,7 +167,8 @@ class Retries:
             if not self._client.waits_out_pauses or not self._patience:
                 raise error
             self.reset()
-            return await self._client.transport.sleep(_PAUSED_POLL_SECONDS)
+            # At random, or it could miss every one of a series of short resumes.
+            return await self._client.transport.sleep(random.uniform(0.1, 1) * _PAUSED_POLL_SECONDS)
         endpoint = self._client.endpoint
         if isinstance(error, Interrupted) and not self._daemon_expected():
             hint = "Start one with `hutch serve --detach`." if endpoint.socket else "Check HUTCH_URL."
