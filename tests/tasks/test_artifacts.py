@@ -66,7 +66,7 @@ def test_collecting_and_downloading_resume_after_a_crash(daemon_with):
     assert len(first) + sum(map(len, pieces)) == (200 << 20) + 18
 
 
-def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(own_daemon, small_host_disk):
+def test_a_full_disk_keeps_the_sandbox_and_what_was_collected(small_host_disk, own_daemon):
     own_daemon('[pool]\nsize = 0\nspares = 0\n[capacity]\ndisk_reserve = "200M"\n', small_host_disk)
     patterns = {"artifact_patterns": "/tmp/*"}
     task = submit(
