@@ -65,7 +65,7 @@ class Instance(Protocol):
         """Writes its memory and disk as files in a directory. It runs on, even if this fails, but has lost its
         connections to the outside. Raises OSError if the host's disk is full.
 
-        `end_connections` refuses those that it is still making, and is given if it has any process that could.
+        `end_connections` refuses or resets those beforehand, and is given if it has any process that could.
         """
 
     async def recover(self, answers: Callable[[], Awaitable[bool]]) -> None:

@@ -52,8 +52,7 @@ class Pack:
             for line in lines:
                 with contextlib.suppress(ValueError):
                     if (entry := Stored(**json.loads(line))).start + entry.size <= size:
-                        found.pop(entry.path, None)
-                        found[entry.path] = entry
+                        _put_last(found, entry)
         return found
 
     def ended(self) -> dict[str, Stored]:
@@ -88,7 +87,6 @@ class Packer:
         self._pack, self.entries = pack, pack.entries()
         self._file, self._index = pack.path.open("a+b", buffering=0), pack.index.open("ab", buffering=0)
         self._digest, self._unflushed = hashlib.sha256(), 0
-        self._last = next(reversed(self.entries), None)
 
     @property
     def size(self) -> int:
@@ -97,7 +95,7 @@ class Packer:
     def resume(self, path: str) -> Stored | None:
         """The part of it that is here, if that is the last thing in the pack."""
         entry = self.entries.get(path)
-        if not entry or not entry.version or self._last != entry.path:
+        if not entry or not entry.version or next(reversed(self.entries)) != path:
             return None
         entry.size, entry.sha256, entry.error, self._digest = self.size - entry.start, "", None, hashlib.sha256()
         for data in _pieces(self._file, entry.start, entry.size):
@@ -129,7 +127,7 @@ class Packer:
                 flush(path)
 
     def _record(self, entry: Stored) -> Stored:
-        self.entries[entry.path], self._last = entry, entry.path
+        _put_last(self.entries, entry)
         # The line break comes first, so that a line which was cut short spoils no other.
         line = memoryview(b"\n" + json.dumps(vars(entry)).encode())
         while line:
@@ -146,6 +144,11 @@ def packs_of(directory: Path, attempt: int) -> tuple[Pack, Pack]:
 def _ended(pack: Pack, *version: int) -> dict[str, Stored]:
     """Kept, or downloading each of a pack's files would read its whole index as often."""
     return {path: entry for path, entry in pack.entries().items() if entry.sha256}
+
+
+def _put_last(entries: dict[str, Stored], entry: Stored) -> None:
+    entries.pop(entry.path, None)
+    entries[entry.path] = entry
 
 
 def _pieces(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:

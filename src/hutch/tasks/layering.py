@@ -8,7 +8,7 @@ from ..models.access import NetworkRules, in_full
 from ..models.errors import BuildError, HutchError
 from ..models.requests import BuildImage, CreateSandbox
 from . import networks
-from .agents.adapter import INSTALLED, Adapter
+from .agents.adapter import INSTALLED, Cli
 from .chores import chore
 from .failure import Failure, Passing
 from .retries import retrying
@@ -19,7 +19,7 @@ from .workbench import last_lines
 _GLIBC_LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 
 
-async def layer(task: Task, adapter: Adapter) -> str:
+async def layer(task: Task, adapter: Cli) -> str:
     """The name of the image that has both."""
     kind, project, images = adapter.agent.kind, task.info.project, task.sandboxes.images
     version, below = getattr(task.settings, f"{kind}_version"), task.manifest.sandbox.image or base.NAME

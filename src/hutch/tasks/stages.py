@@ -10,6 +10,7 @@ from ..models.tasks import AttemptInfo, TaskState
 from ..telemetry.logs import log
 from ..wire import together
 from . import staging, webhook
+from .agents.adapter import Cli
 from .agents.adapters import adapter_for
 from .agents.transcript import Transcript
 from .attempt import Attempt
@@ -66,7 +67,7 @@ class Stages:
             await task.enter("provisioning")
         if task.info.state != "provisioning":
             return
-        if (adapter := adapter_for(task.manifest.agent)).provider and not task.journal.image:
+        if isinstance(adapter := adapter_for(task.manifest.agent), Cli) and not task.journal.image:
             limit = task.stage_deadline(task.settings.timeouts.provisioning)
             task.journal.image = await task.unless_condemned(WHOLE_TASK, layer(task, adapter), limit)
         if not task.info.attempts:

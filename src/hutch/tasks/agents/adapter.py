@@ -1,6 +1,7 @@
 """What a kind of agent has to say for itself. As it stands, it is the kind that runs any command."""
 
 import contextlib
+from abc import ABC, abstractmethod
 
 from ...models.errors import NotFoundError
 from ...models.manifest import Agent, SandboxSection
@@ -23,10 +24,6 @@ class Adapter:
     def __init__(self, agent: Agent) -> None:
         self.agent, self.provider = agent, agent.base_url or self.api
 
-    def package(self, version: str, musl: bool) -> tuple[str, str, str]:
-        """The npm package that has its CLI, the version of that, and the directory in it to install."""
-        raise NotImplementedError
-
     def command(self, sandbox: SandboxInfo, asked: SandboxSection) -> Launch:
         assert self.agent.command
         return self.agent.command, {}
@@ -45,6 +42,14 @@ class Adapter:
             return asked.secrets
         store = f"hutch secret set {self.keys[0]} --host {str(self.api).split('/')[2]}"
         raise Mistake("agent.kind", f"{self.agent.kind} needs a key. Store one with `{store}`")
+
+
+class Cli(Adapter, ABC):
+    """A kind whose program has to be put onto the image."""
+
+    @abstractmethod
+    def package(self, version: str, musl: bool) -> tuple[str, str, str]:
+        """The npm package that has its CLI, the version of that, and the directory in it to install."""
 
     def _key_in_use(self, sandbox: SandboxInfo, asked: SandboxSection) -> str | None:
         return next((key for key in self.keys if key in sandbox.secrets or key in asked.env), None)

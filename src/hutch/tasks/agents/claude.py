@@ -7,13 +7,13 @@ from ...models.manifest import SandboxSection
 from ...models.records import SandboxInfo
 from ...models.tasks import AttemptInfo
 from ..failure import Failure
-from .adapter import INSTALLED, Adapter, Launch
+from .adapter import INSTALLED, Cli, Launch
 from .transcript import Tokens, Transcript, brief, number
 
 _TELLING_INPUTS = ("command", "file_path", "pattern", "url", "query", "description")
 
 
-class Claude(Adapter):
+class Claude(Cli):
     keys = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
     api = "https://api.anthropic.com"
 

@@ -10,14 +10,14 @@ from ...models.records import SandboxInfo
 from ...models.tasks import AttemptInfo
 from ..failure import Failure
 from ..scripts import python_script
-from .adapter import INSTALLED, Adapter, Launch
+from .adapter import INSTALLED, Cli, Launch
 from .transcript import Tokens, Transcript, brief, number
 
 _TELLING_FIELDS = ("command", "query", "tool")
 _NOT_TOOLS = ("agent_message", "reasoning", "error", "todo_list")
 
 
-class Codex(Adapter):
+class Codex(Cli):
     keys = ("OPENAI_API_KEY", "CODEX_API_KEY")
     api = "https://api.openai.com/v1"
 

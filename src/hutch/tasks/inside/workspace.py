@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import chain
 from subprocess import PIPE
 
 _GIT = ["/.hutch/loader", "--inhibit-cache", "--library-path", "/.hutch/lib", "/.hutch/git"]
@@ -100,7 +101,7 @@ class Measure:
         """The tree, less those of `paths` that have changed since."""
         if changed := paths.intersection(names(self.git("diff-index", "--cached", "-z", "--name-only", tree))):
             self.git("read-tree", tree, index=(index := f"{self._directory}/base"))
-            self.git("update-index", "--force-remove", "-z", "--stdin", given=b"\0".join([*changed, b""]), index=index)
+            self._update(list(changed), "--force-remove", index=index)
             return self.git("write-tree", index=index).decode().strip()
         return tree
 
@@ -138,9 +139,9 @@ class Measure:
             self._is_plain[directory] = os.path.realpath(directory) == b"%b/%b" % (os.getcwdb(), directory)
         return self._is_plain[directory]
 
-    def _update(self, paths: list[bytes], *how: str) -> None:
+    def _update(self, paths: list[bytes], *how: str, index: str = "") -> None:
         if paths:
-            self.git(*_QUICKLY, "update-index", *how, "-z", "--stdin", given=b"\0".join([*paths, b""]))
+            self.git(*_QUICKLY, "update-index", *how, "-z", "--stdin", given=b"\0".join([*paths, b""]), index=index)
 
     def _others(self, *more: str) -> list[bytes]:
         return names(self.git("ls-files", "-z", "--others", *self._excluding, *more))
@@ -165,7 +166,7 @@ def furnish(private: str, mounts: list[str], user: str, patches: list[str], list
 
 def baseline(private: str, mounts: list[str], user: str, home: str, largest: int) -> object:
     row = _account(user) or sys.exit(f"Setup has removed the user {user}.")
-    for path, status in (*_walk(os.getcwd(), mounts), *_walk(home, mounts)):
+    for path, status in chain(_walk(os.getcwd(), mounts), _walk(home, mounts)):
         if status.st_uid != int(row[2]):
             with contextlib.suppress(OSError):  # A server that setup started may be at work, or a mount read-only.
                 os.lchown(path, int(row[2]), int(row[3]))
