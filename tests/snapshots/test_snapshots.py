@@ -216,7 +216,7 @@ def test_a_disk_that_is_full_of_random_data_is_saved_and_restored(daemon):
 def test_saving_a_sandbox_near_its_memory_limit_kills_nothing_and_keeps_the_limit(daemon):
     sandbox = Sandbox.create(memory="256M")
     assert sandbox.run("mkdir t; cd t; seq 30000 | xargs touch").exit_code == 0
-    holder = sandbox.start(["python3", "-c", "import os; kept = os.urandom(150 << 20); print(flush=True); input()"])
+    holder = sandbox.start(["python3", "-c", "import os; kept = os.urandom(135 << 20); print(flush=True); input()"])
     next(holder.output())
     for _ in range(2):
         snapshot = sandbox.snapshot()

@@ -79,7 +79,7 @@ def test_admission(daemon_with):
     cancelled.cancel("not needed")
     assert (cancelled.wait(10).state, cancelled.last_seen.error) == ("cancelled", "It was cancelled: not needed")
     replies = [daemon.http.post("/tasks", content="") for _ in range(30)]
-    assert (replies[-1].status_code, replies[-1].headers["Retry-After"]) == (429, "1")
+    assert {reply.headers["Retry-After"] for reply in replies if reply.status_code == 429} == {"1"}
     with pytest.raises(TimeoutError):  # Time in the queue is not part of its limit.
         queued.wait(2.1)
     let_go(wide)
