@@ -26,6 +26,7 @@ class Home:
         self.snapshots = path / "snapshots"
         self.socket = path / "hutch.sock"
         self.tasks = path / "tasks"
+        self.templates = path / "templates"
         self.workflows = path / "workflows.db"
         self.token = path / "token"
         self.volumes = path / "volumes"

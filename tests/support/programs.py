@@ -16,7 +16,9 @@ from hutch.images.base import base_image
 def debian_program(package, path):
     def download(out):
         packages.require(packages.TO_DOWNLOAD)
-        (packages.unpack_debian_package(package, Setup().debian_mirror, out / "scratch") / path).rename(out / "program")
+        (packages.unpack_debian_packages([package], Setup().debian_mirror, out / "scratch") / path).rename(
+            out / "program"
+        )
         shutil.rmtree(out / "scratch")
 
     return Cache(cache_directory()).entry(f"tests-{package}", download) / "program"

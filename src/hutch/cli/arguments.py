@@ -11,6 +11,8 @@ from ..sdk.sandbox import ForkOptions, Options
 from .reach import add_network_options, add_storage_options, mounts_of, network_of, volumes_of
 lazy from .env_file import read_env_file
 
+RUNTIMES = ("gvisor", "firecracker", "qemu")
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
@@ -56,7 +58,7 @@ class Parser(argparse.ArgumentParser):
         add("--name", help="a name to use in place of the id")
         add("--image", help="default: base")
         add("--snapshot", help="start from this instead of an image")
-        add("--runtime", help="default: gvisor")
+        add("--runtime", choices=RUNTIMES, help="default: gvisor, unless hutch.toml names another")
         self.add_forking()
         add_storage_options(self)
 

@@ -10,7 +10,7 @@ from ..models.units import format_size
 from ..sdk.client import blocking_client
 from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
-from .arguments import Parser
+from .arguments import RUNTIMES, Parser
 from .local_daemon import become, ensure_daemon, local_home
 from .report import print_json, print_record, print_table, warn
 
@@ -23,8 +23,9 @@ def serve(parser: Parser, words: list[str]) -> None:
 
 
 def setup(parser: Parser, words: list[str]) -> None:
-    parser.parse_args(words)
-    become("setup")
+    parser.add_argument("--runtime", choices=RUNTIMES, help="get this one ready instead of the default")
+    runtime = parser.parse_args(words).runtime
+    become("setup", *(["--runtime", runtime] if runtime else []))
 
 
 def doctor(parser: Parser, words: list[str]) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from typing import get_args
 
 import uvloop
 
@@ -10,6 +11,7 @@ from ..home import Home, cache_directory
 from ..host.cache import Cache
 from ..host.config import load_config
 from ..models.errors import HostError, HutchError
+from ..models.fields import RuntimeName
 from ..sandboxes.workshop import Supplies
 from .checkup import checkup
 from .serve import serve
@@ -20,6 +22,7 @@ def main() -> int:
     parser.add_argument("action", choices=["serve", "setup", "doctor"])
     parser.add_argument("--detach", action="store_true")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--runtime", choices=get_args(RuntimeName))
     options = parser.parse_args()
     os.umask(0o022)
     home, cache = Home.from_environment(), Cache(cache_directory())
@@ -28,6 +31,7 @@ def main() -> int:
     if os.geteuid():
         raise HostError("The daemon runs as root. Use sudo, or set HUTCH_URL and HUTCH_TOKEN to reach one.")
     config = load_config(home)
+    config.runtimes.default = options.runtime or config.runtimes.default
     supplies = Supplies.gather(cache, config)
     return serve(home, config, supplies, options.detach) if options.action == "serve" else 0
 

@@ -8,15 +8,18 @@ import sys
 from .family import read_proc
 
 _LISTENING = "0A"
+_KERNEL_THREAD = 0x20_0000
 
 
 def sample(ignoring: list[int]) -> dict[str, object]:
     """Their CPU time, and a number that changes whenever one starts, ends or writes."""
-    pids = sorted({int(name) for name in os.listdir("/proc") if name.isdecimal()} - {1, *ignoring})
-    ticks = written = 0
-    for pid in pids:
+    pids, ticks, written = [], 0, 0
+    for pid in sorted({int(name) for name in os.listdir("/proc") if name.isdecimal()} - {1, *ignoring}):
         with contextlib.suppress(OSError):
-            ticks += sum(map(int, read_proc(pid, "stat").rpartition(") ")[2].split()[11:15]))
+            if int((status := read_proc(pid, "stat").rpartition(") ")[2].split())[6]) & _KERNEL_THREAD:
+                continue
+            pids.append(pid)
+            ticks += sum(map(int, status[11:15]))
             written += int(read_proc(pid, "io").partition("wchar:")[2].split()[0])
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "mark": hash((*pids, written))}
 

@@ -13,6 +13,7 @@ from . import activity, clock, files, memory, system
 from .buckets import Mounts
 from .connection import Connection, Connections, Disconnected, HandedOver
 from .delta import delta
+from .kernel import Kernel
 from .output import Spool
 from .ports import Relay, Tunnels, dial
 from .processes import MAX_RUNNING, Processes
@@ -40,14 +41,14 @@ ANSWERED = object()
 class Agent:
     """A call runs `do_<name>(connection, **arguments)`, and what that returns is its RESULT."""
 
-    def __init__(self, key: str, hub: str, private_directory: int) -> None:
-        self.key, self._hub = key, hub
+    def __init__(self, key: str, hub: str, private_directory: int, kernel: Kernel) -> None:
+        self.key, self._hub, self._kernel = key, hub, kernel
         self.reactor, self.connections = Reactor(), Connections()
         self._booted_at = time.time_ns()
         self._spool = Spool(private_directory)
-        self.processes = Processes(self.reactor, self._spool)
+        self.processes = Processes(self.reactor, self._spool, kernel)
         self._watches = Watches(self.reactor)
-        self._trust, self._tunnels, self._mounts = Trust(), Tunnels(self.reactor), Mounts(private_directory)
+        self._trust, self._tunnels, self._mounts = Trust(), Tunnels(self.reactor), Mounts(private_directory, kernel)
         self._limits: dict[str, int] = {}
         self._changes: dict[str, _Change] = {}
 
@@ -70,11 +71,13 @@ class Agent:
         image: dict[str, Any],
         access: dict[str, Any],
         resumed: list[int] | None,
+        now: int,
     ) -> None:
         """`resumed` is None unless the same sandbox goes on from a pause, with the calls on those connections."""
         system.assume_identity(metadata, self._hub)
         if limits != self._limits:
-            system.assume_limits(limits["memory"], limits["processes"])
+            self._kernel.limit(limits["memory"], limits["processes"])
+            system.limit_shared_memory(limits["memory"])
             self._spool.memory_budget = min(limits["memory"] // 16, 32 << 20)
             self._spool.disk_budget = limits["disk"] // 4
             self.processes.limit = min(limits["processes"], MAX_RUNNING)
@@ -90,7 +93,7 @@ class Agent:
             for process in self.processes.all():
                 process.viewers.clear()
         self.key = new_key
-        self.do_thaw(connection, resumed or [])
+        self.do_thaw(connection, resumed or [], now)
 
     def do_access(self, _: Connection, certificates: str, relied_on: bool, placeholders: dict[str, str]) -> None:
         """Variables point to the `certificates` only if they are `relied_on`, as that slows some programs."""
@@ -101,10 +104,12 @@ class Agent:
         """Gets ready to be saved."""
         clock.stop()
         self.connections.suspend(ports)
+        self._kernel.freeze()
         busy = not self.processes.idle()
         return {"busy": busy, "addresses": activity.bound_addresses() if busy else []}
 
-    def do_thaw(self, _: Connection, ports: list[int]) -> None:
+    def do_thaw(self, _: Connection, ports: list[int], now: int) -> None:
+        self._kernel.thaw(now)
         self.reactor.start_clock()
         self.connections.abandon(keep=ports)
 
@@ -121,7 +126,7 @@ class Agent:
 
     def do_delta(self, connection: Connection, since: int) -> object:
         """Its result is the sandbox's own variables."""
-        _send_all(connection, delta(min(since, self._booted_at)))
+        _send_all(connection, delta(min(since, self._booted_at), self._kernel.was_moved))
         return self.processes.defaults.env
 
     def do_free_memory(self, _: Connection, needed: int) -> object:

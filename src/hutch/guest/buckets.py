@@ -9,9 +9,11 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 
 from . import clock, fuse, libc, system
 from .family import Family
+from .kernel import Kernel
 from .refusal import Refusal
 from .system import PRIVATE, RUN
 
@@ -92,8 +94,7 @@ class Mount:
             options = f"fd={device},{_OPTIONS}"
             libc.call("mount", "bucket", self.path, "fuse", _MS_NOSUID_NODEV | _MS_RDONLY * self._read_only, options)
             undo.callback(self._detach)
-            family.enter()
-            rclone = self._spawn(stand_in, theirs.fileno())
+            rclone = self._spawn(stand_in, theirs.fileno(), family.enter())
             undo.pop_all()
         threading.Thread(target=fuse.FuseRelay(device, ours).run, daemon=True).start()
         rclone.returncode, self.pid, self._gone = 0, rclone.pid, threading.Event()  # The process table reaps it.
@@ -183,7 +184,7 @@ class Mount:
     def _failures_after(self, moment: float, paths: set[str]) -> int:
         return sum(self._failed_at.get(path, 0) > moment for path in paths)
 
-    def _spawn(self, stand_in: str, requests: int) -> "subprocess.Popen[bytes]":
+    def _spawn(self, stand_in: str, requests: int, join: Callable[[], object] | None) -> "subprocess.Popen[bytes]":
         command = [f"{PRIVATE}/loader", f"{PRIVATE}/{RCLONE}", "mount", f":s3:{self._id}/{self._prefix}", stand_in]
         env = {"LD_LIBRARY_PATH": f"{PRIVATE}/lib", "PYTHONHOME": PRIVATE, "PATH": _BIN, "HOME": _BIN}
         return subprocess.Popen(
@@ -194,6 +195,7 @@ class Mount:
             cwd="/",
             pass_fds=[requests, self._private],
             start_new_session=True,
+            preexec_fn=join,
         )
 
     def _keep_running(self, rclone: "subprocess.Popen[bytes]", family: Family, gone: threading.Event) -> None:
@@ -216,9 +218,10 @@ class Mount:
 
 
 class Mounts:
-    def __init__(self, private: int) -> None:
+    def __init__(self, private: int, kernel: Kernel) -> None:
         self._private = private
         self._all: dict[str, Mount] = {}
+        self._kernel = kernel
         self._family: Family | None = None
 
     def pids(self) -> list[int]:
@@ -228,7 +231,7 @@ class Mounts:
         """One that is already there is only checked."""
         (mount := Mount(id, path, prefix, read_only, endpoint, self._private)).check()
         if id not in self._all:
-            self._family = self._family or Family("buckets")
+            self._family = self._family or self._kernel.family("buckets")
             mount.start(self._family)
             mount.await_rclone()
             self._all[id] = mount

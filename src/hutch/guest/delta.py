@@ -6,7 +6,7 @@ as it was in the image stands as a hard link to itself.
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .framing import CHUNK
 from .system import PRIVATE
@@ -14,10 +14,10 @@ from .system import PRIVATE
 _BLOCK = 512
 
 
-def delta(since: int) -> Iterator[bytes]:
+def delta(since: int, was_moved: Callable[[str], bool]) -> Iterator[bytes]:
     """`since` is in nanoseconds, between the making of the image and the first change to it."""
     batch = bytearray()
-    for piece in _entries(since):
+    for piece in _entries(since, was_moved):
         batch += piece
         if len(batch) >= CHUNK:
             yield bytes(batch)
@@ -29,22 +29,22 @@ def _unescaped(field: bytes) -> str:
     return os.fsdecode(field.decode("unicode_escape").encode("latin-1"))
 
 
-def _entries(since: int) -> Iterator[bytes]:
+def _entries(since: int, was_moved: Callable[[str], bool]) -> Iterator[bytes]:
     import tarfile  # Not at the top: it would slow every boot.
 
     types = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
     with open("/proc/self/mounts", "rb") as mounts:
         foreign = {_unescaped(line.split()[1]) for line in mounts} - {"/"} | {PRIVATE}
     first_names: dict[tuple[int, int], str] = {}
-    pending = ["/"]
+    pending = [("/", False)]
     while pending:
-        path = pending.pop()
+        path, moved = pending.pop()
         status = os.lstat(path)
         entry = tarfile.TarInfo(f".{path}")
         if not (kind := types.get(stat.S_IFMT(status.st_mode))):
             continue
         # The overlay copies a file up with all the directories above it, and that gives each a new change time.
-        if path in foreign or (status.st_ctime_ns < since and path != "/"):
+        if path in foreign or (status.st_ctime_ns < since and path != "/" and not moved):
             entry.type, entry.linkname = tarfile.LNKTYPE, entry.name
             yield entry.tobuf()
             continue
@@ -52,7 +52,8 @@ def _entries(since: int) -> Iterator[bytes]:
         sign, (seconds, rest) = "-" * (status.st_mtime_ns < 0), divmod(abs(status.st_mtime_ns), 10**9)
         entry.pax_headers = {"mtime": f"{sign}{seconds}.{rest:09}"}
         if kind == tarfile.DIRTYPE:
-            pending += (os.path.join(path, name) for name in os.listdir(path))
+            moved = moved or was_moved(path)
+            pending += ((os.path.join(path, name), moved) for name in os.listdir(path))
         elif status.st_nlink > 1 and (first := first_names.setdefault((status.st_dev, status.st_ino), path)) != path:
             entry.type, entry.linkname = tarfile.LNKTYPE, f".{first}"
         elif kind == tarfile.SYMTYPE:

@@ -4,27 +4,28 @@ import contextlib
 import os
 import signal
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from . import clock
-from .system import GROUPS
 
 _KILL_SECONDS = 30.0
 
 
-class Family:
+class Family(ABC):
     """Once empty it serves another command: that is cheaper than removing and making a cgroup."""
 
-    def __init__(self, name: int | str) -> None:
-        self._path = f"{GROUPS}/{name}"
-        os.mkdir(self._path, 0o700)
+    def __init__(self, path: str) -> None:
+        self._path = path
+        os.mkdir(path)
 
-    def enter(self) -> None:
-        """Whatever the calling thread starts from now on is born into this family."""
-        fd = os.open(f"{self._path}/tasks", os.O_WRONLY)
-        try:
-            os.write(fd, b"0")
-        finally:
-            os.close(fd)
+    @abstractmethod
+    def enter(self) -> Callable[[], object] | None:
+        """The next process that the calling thread starts is born into it, if that first calls what this returns."""
+
+    def ran_out_of_memory(self) -> bool:
+        """Whether the kernel has killed a member for that, since `enter` or the last call."""
+        return False
 
     def members(self) -> list[int]:
         with open(f"{self._path}/cgroup.procs", "rb", buffering=0) as file:

@@ -8,6 +8,7 @@ import json
 import struct
 from enum import IntEnum
 
+READY = "hutch-agent: ready"
 AGENT_PORT = 49100
 MEDIA_TYPE = "application/vnd.hutch.frames"
 HEADER = struct.Struct("!BI")

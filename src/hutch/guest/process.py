@@ -86,6 +86,7 @@ class Process:
         # Never wait for the pipes to close: a background child may keep them open for ever.
         self._read_what_is_there()
         self._status, self._ended_at = status, time.time()
+        self.oom_killed |= bool(self.family and self.family.ran_out_of_memory())
         self._reactor.cancel(self._time_out)
         self._reactor.cancel(self._kill_in_background)
         if self.child.outputs:

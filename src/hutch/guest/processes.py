@@ -7,6 +7,7 @@ import time
 from itertools import count
 
 from .family import Family, send_signal
+from .kernel import Kernel
 from .output import Output, Spool
 from .process import Process
 from .reactor import Reactor
@@ -21,11 +22,11 @@ REHEARSAL = "rehearsal."
 
 
 class Processes:
-    def __init__(self, reactor: Reactor, spool: Spool) -> None:
+    def __init__(self, reactor: Reactor, spool: Spool, kernel: Kernel) -> None:
         self.defaults = Defaults()
         # The agent is exempt from the kernel's limit on processes, so that a full sandbox can still be inspected.
         self.limit = MAX_RUNNING
-        self._reactor, self._spool = reactor, spool
+        self._reactor, self._spool, self._kernel = reactor, spool, kernel
         self._lock = reactor.lock
         self._known: dict[str, Process] = {}
         # For each id that is being started, the children that were reaped meanwhile: its own may be one.
@@ -67,15 +68,16 @@ class Processes:
                 raise Refusal("conflict", f"Process {id!r} has already run, and its result is no longer kept.")
             if len(self._running) + len(self._starting) >= self.limit:
                 raise Refusal("conflict", f"The sandbox is already running its limit of {self.limit} commands.")
-            family = self._idle_families.pop() if self._idle_families else Family(next(self._family_numbers))
+            family = (
+                self._idle_families.pop() if self._idle_families else self._kernel.family(next(self._family_numbers))
+            )
             process = Process(id, command, family, Output(self._spool), self._reactor)
             self._starting[id] = {}
             process.limit_time(command.user or self.defaults.user, timeout)
         # Without the lock: the child's user can stop it before it runs its program, and so hold this up.
         outcome: Child | Exception
         try:
-            family.enter()
-            outcome = spawn(command, self.defaults)
+            outcome = spawn(command, self.defaults, family.enter())
         except Exception as error:
             outcome = error
         with self._lock:

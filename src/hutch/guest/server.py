@@ -13,7 +13,8 @@ from collections.abc import Callable
 from . import system
 from .agent import ANSWERED, Agent
 from .connection import Connection, Disconnected, HandedOver
-from .framing import AGENT_PORT, Kind, json_frame
+from .framing import AGENT_PORT, READY, Kind, json_frame
+from .gvisor import Gvisor
 from .refusal import Refusal
 from .tree import TreeError
 
@@ -22,14 +23,14 @@ def main() -> None:
     # On every address, since a restored machine has a new one.
     listener = socket.create_server(("", AGENT_PORT), backlog=1024)
     daemon_address = os.environ["HUTCH_PEER"]
+    agent = _make_agent(os.environ["HUTCH_KEY"], daemon_address)
     os.dup2(null := os.open(os.devnull, os.O_RDONLY), 0)
     os.close(null)
     os.set_blocking(2, False)  # The console is a pipe that nobody reads until the sandbox ends.
-    agent = Agent(os.environ["HUTCH_KEY"], daemon_address, system.boot())
     threading.stack_size(1 << 20)
     _in_thread(agent.reactor.run)
     _in_thread(agent.processes.reap)
-    print("hutch-agent: ready", file=sys.stderr)
+    print(READY, file=sys.stderr)
     while True:
         with contextlib.suppress(OSError):
             peer, (address, port) = listener.accept()
@@ -41,6 +42,16 @@ def main() -> None:
                 _in_thread(_serve, agent, connection)
             except RuntimeError:  # No room for a thread; the daemon tries again.
                 agent.connections.close(connection)
+
+
+def _make_agent(key: str, hub: str) -> Agent:
+    if not (booted_at := os.environ.get("HUTCH_OWN_KERNEL")):
+        return Agent(key, hub, system.boot(), Gvisor())
+    from .linux.agent import MicroVmAgent  # Not at the top: it would slow gVisor's boots.
+    from .linux.kernel import Linux
+
+    Linux.mount_the_usual()
+    return MicroVmAgent(key, hub, system.boot(), Linux(int(booted_at)))
 
 
 def _in_thread(target: Callable[..., None], *arguments: object) -> None:

@@ -6,6 +6,7 @@ import os
 import struct
 import subprocess
 import termios
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from .accounts import Account, find_account
@@ -66,7 +67,13 @@ class CannotExecute(Exception):
         self.exit_code = 127 if missing else 126
 
 
-def spawn(command: Command, defaults: Defaults) -> Child:
+def spawn(command: Command, defaults: Defaults, join: Callable[[], object] | None) -> Child:
+    def prepare() -> None:
+        if join:
+            join()
+        if command.terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
     account = find_account(command.user or defaults.user)
     directory = os.path.normpath(os.path.join(defaults.workdir, command.cwd or ""))
     given = defaults.image_env | defaults.trust_env | defaults.env | defaults.placeholders | command.env
@@ -91,7 +98,7 @@ def spawn(command: Command, defaults: Defaults) -> Child:
                 user=account.uid if switch else None,
                 group=account.gid if switch else None,
                 extra_groups=account.groups() if switch else None,
-                preexec_fn=_take_terminal if terminal else None,
+                preexec_fn=prepare if terminal or join else None,
             )
         except OSError as error:
             if error.filename is None or error.errno in (errno.EAGAIN, errno.ENOMEM):
@@ -151,7 +158,3 @@ def _share(our_end: int, their_end: int, account: Account, ours: ExitStack, thei
     os.set_blocking(our_end, False)
     if account.uid:  # Or the program could not open /dev/stdout.
         os.fchown(their_end, account.uid, account.gid)
-
-
-def _take_terminal() -> None:
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)

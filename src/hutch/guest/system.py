@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import resource
 import signal
 import socket
 
@@ -11,17 +10,16 @@ from . import libc
 
 PRIVATE = "/.hutch"
 RUN = "/run/hutch"
-GROUPS = f"{RUN}/private/groups"
 WORKSPACE = "/workspace"
 # An image holds this file so that gVisor leaves /tmp on the disk; it puts an empty /tmp in memory.
 TMP_PLACEHOLDER = "/tmp/.hutch"
 
-_MS_RDONLY, _MS_NOSUID_NODEV, _MS_REMOUNT, _MS_BIND = 1, 6, 32, 4096
-_PR_SET_DUMPABLE, _PR_SET_NAME, _PR_CAPBSET_DROP = 4, 15, 24
-# Either of these would exempt a process from the process limit.
-_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 21, 24
-_MEMINFO, _BOOT_ID = f"{RUN}/private/meminfo", f"{RUN}/private/boot_id"
+NOSUID_NODEV = 6
+_MS_RDONLY, _MS_REMOUNT, _MS_BIND = 1, 32, 4096
+_PR_SET_DUMPABLE, _PR_SET_NAME = 4, 15
+_BOOT_ID = f"{RUN}/private/boot_id"
 _OWN_ADDRESS = "127.0.1.1"
+_KERNELS_FILE = 4096  # It claims to be empty.
 _OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK
 
 
@@ -30,25 +28,18 @@ def boot() -> int:
     os.umask(0o022)
     libc.call("prctl", _PR_SET_NAME, "hutch-agent", 0, 0, 0)
     libc.call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
-    for capability in (_CAP_SYS_ADMIN, _CAP_SYS_RESOURCE):
-        libc.call("prctl", _PR_CAPBSET_DROP, capability, 0, 0, 0)
     # Handled rather than ignored: an ignored signal stays ignored in children.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
 
     private = os.open(PRIVATE, os.O_DIRECTORY)
-    _mount(PRIVATE, PRIVATE, None, _MS_BIND)
-    _mount(None, PRIVATE, None, _MS_BIND | _MS_REMOUNT | _MS_RDONLY)
+    mount(PRIVATE, PRIVATE, None, _MS_BIND)
+    mount(None, PRIVATE, None, _MS_BIND | _MS_REMOUNT | _MS_RDONLY)
 
     os.makedirs(RUN, 0o755, exist_ok=True)
-    _mount("tmpfs", RUN, "tmpfs", _MS_NOSUID_NODEV, "size=1m,mode=755")
-    os.mkdir(os.path.dirname(GROUPS), 0o700)
-    os.mkdir(GROUPS, 0o700)
-    _mount("cgroup", GROUPS, "cgroup", _MS_NOSUID_NODEV, "job")
-    write_file(_MEMINFO, "")
-    _mount(_MEMINFO, "/proc/meminfo", None, _MS_BIND)
-    write_file(_BOOT_ID, "")
-    _mount(_BOOT_ID, "/proc/sys/kernel/random/boot_id", None, _MS_BIND)
+    mount("tmpfs", RUN, "tmpfs", NOSUID_NODEV, "size=1m,mode=755")
+    os.mkdir(os.path.dirname(_BOOT_ID), 0o700)
+    cover("/proc/sys/kernel/random/boot_id", _BOOT_ID)
     with contextlib.suppress(OSError):  # A volume may hide it.
         os.unlink(TMP_PLACEHOLDER)
     return private
@@ -70,25 +61,25 @@ def assume_identity(metadata: dict[str, object], resolver: str) -> None:
     write_file("/etc/hosts", "".join(hosts).rstrip("\n") + f"\n{_OWN_ADDRESS} {hostname}\n")
 
 
-def assume_limits(memory: int, processes: int) -> None:
-    # Programs size their heaps by this, and gVisor's own copy describes the host.
-    sizes = dict.fromkeys(("MemTotal", "MemFree", "MemAvailable"), memory >> 10)
-    sizes |= dict.fromkeys(("Buffers", "Cached", "SwapTotal", "SwapFree"), 0)
-    write_file(_MEMINFO, "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
+def limit_shared_memory(memory: int) -> None:
     # No process can be killed to free this memory, so it may take only half.
     with contextlib.suppress(OSError):
         if not os.listdir("/dev/shm"):  # A new mount would hide what a snapshot had there.
-            _mount("shm", "/dev/shm", "tmpfs", _MS_NOSUID_NODEV, f"size={memory // 2},mode=1777")
-    resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
+            mount("shm", "/dev/shm", "tmpfs", NOSUID_NODEV, f"size={memory // 2},mode=1777")
 
 
-def _mount(source: str | None, target: str, kind: str | None, flags: int, options: str | None = None) -> None:
+def cover(path: str, stand_in: str) -> None:
+    write_file(stand_in, "")
+    mount(stand_in, path, None, _MS_BIND)
+
+
+def mount(source: str | None, target: str, kind: str | None, flags: int, options: str | None = None) -> None:
     libc.call("mount", source, target, kind, flags, options)
 
 
 def read_file(path: str) -> str:
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        return os.fsdecode(file.read(os.fstat(file.fileno()).st_size))
+        return os.fsdecode(file.read(os.fstat(file.fileno()).st_size or _KERNELS_FILE))
     return ""
 
 

@@ -20,6 +20,7 @@ from ..models.fields import (
     PoolSize,
     ProcessLimit,
     Request,
+    RuntimeName,
     Size,
     explain,
     matching,
@@ -27,6 +28,7 @@ from ..models.fields import (
 from ..models.rules import ALL_PORTS, host_name, parse_rule
 
 DEFAULT_PORT = 8122
+_FIRECRACKER_RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
 
 
 def _address(text: str) -> str:
@@ -111,6 +113,19 @@ class Setup(Request):
     debian_mirror: str = "http://deb.debian.org/debian"
     debian_security_mirror: str = "http://deb.debian.org/debian-security"
     runsc: str | None = None
+    qemu: str | None = None
+    firecracker: str | None = None
+    firecracker_releases: Annotated[str, AfterValidator(web_url)] = _FIRECRACKER_RELEASES
+
+
+class Runtimes(Request):
+    """The rates are each microVM's, a second."""
+
+    default: RuntimeName = "gvisor"
+    emulation: bool = True
+    disk_rate: Annotated[Size, Field(ge=1 << 20)] = 512 << 20
+    disk_operations: Annotated[int, Field(ge=100)] = 50_000
+    network_rate: Annotated[Size, Field(ge=1 << 20)] = 512 << 20
 
 
 class Timeouts(Request):
@@ -183,6 +198,7 @@ class Tasks(Request):
 class Config(Request):
     server: Server = Server()
     limits: Limits = Limits()
+    runtimes: Runtimes = Runtimes()
     capacity: Capacity = Capacity()
     pool: Pool = Pool()
     snapshots: Snapshots = Snapshots()

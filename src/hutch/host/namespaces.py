@@ -11,7 +11,9 @@ from ..guest import libc
 MOUNT, NETWORK = os.CLONE_NEWNS, os.CLONE_NEWNET
 BIND = 0x1000
 _RECURSIVELY_PRIVATE = 0x4000 | 0x40000
+_REMOUNT_READ_ONLY, _NOSUID_NODEV = 32 | 1, 2 | 4
 _DETACH = 2
+_PIVOT_ROOT = 155  # On x86-64, the only hosts of microVMs.
 
 
 async def in_new_thread[R](work: Callable[[], R]) -> R:
@@ -31,6 +33,24 @@ def unshare(kind: int) -> None:
 
 def enter_network(namespace: int) -> None:
     os.setns(namespace, NETWORK)
+
+
+def enter_mounts(namespace: int) -> None:
+    os.setns(namespace, MOUNT)
+
+
+def pivot_root(directory: Path) -> None:
+    """Makes that mount the root, and lets go of all the others."""
+    os.chdir(directory)
+    libc.call("syscall", _PIVOT_ROOT, ".", ".")
+    unmount(Path("."))
+    os.chdir("/")
+
+
+def bind(source: Path, target: Path, *, writable: bool) -> None:
+    mount(str(source), target, flags=BIND)
+    if not writable:
+        mount(None, target, flags=BIND | _REMOUNT_READ_ONLY | os.statvfs(target).f_flag & _NOSUID_NODEV)
 
 
 def mount(

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..models.errors import HostError
@@ -47,9 +48,12 @@ def source_line(mirror: str, suite: str = SUITE) -> str:
     return f"deb [signed-by={KEYRING}] {mirror} {suite} main"
 
 
-def unpack_debian_package(package: str, mirror: str, scratch: Path) -> Path:
-    """Downloads through apt, for its signature check, but with sources and state that are not the host's."""
-    for directory in ("lists/partial", "cache", "none"):
+def unpack_debian_packages(packages: Sequence[str], mirror: str, scratch: Path, *, whole: bool = False) -> Path:
+    """Downloads through apt, for its signature check, but with sources and state that are not the host's.
+
+    `whole` adds all that they depend on.
+    """
+    for directory in ("lists/partial", "cache/archives/partial", "none"):
         (scratch / directory).mkdir(parents=True)
     (scratch / "sources.list").write_text(source_line(mirror) + "\n")
     settings = {
@@ -63,7 +67,9 @@ def unpack_debian_package(package: str, mirror: str, scratch: Path) -> Path:
         "Acquire::Retries": 3,
     }
     apt = ["apt-get", "-q", *(f"-o{name}={value}" for name, value in settings.items())]
-    for action in (["update"], ["download", package]):
+    download = ["install", "-y", "--download-only", "--no-install-recommends"] if whole else ["download"]
+    for action in (["update"], [*download, *packages]):
         programs.run(*apt, *action, cwd=scratch, timeout=1800, env=download_environment())
-    programs.run("dpkg-deb", "--extract", next(scratch.glob("*.deb")), scratch / "files")
+    for package in scratch.rglob("*.deb"):
+        programs.run("dpkg-deb", "--extract", package, scratch / "files", timeout=600)
     return scratch / "files"

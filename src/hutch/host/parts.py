@@ -18,14 +18,14 @@ _DRAFT = ".draft-"
 
 
 class Parts:
-    """Each part is a file that never changes, with a name that starts with its kind."""
+    """Each part is a file or a directory that never changes, with a name that starts with its kind."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._held: Counter[str] = Counter()
         directory.mkdir(mode=0o700, exist_ok=True)
         for draft in directory.glob(f"{_DRAFT}*"):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            _remove(draft)
 
     def __getitem__(self, name: str) -> Path:
         return self.directory / name
@@ -34,20 +34,20 @@ class Parts:
         """Copies `source` unless the part is there. One that is `immutable` is linked instead, if it can be."""
         if not self[name].exists():
             draft = self.draft()
-            if immutable:
-                with contextlib.suppress(OSError):
-                    os.link(source, draft)
+            copy = link_or_copy if immutable else shutil.copy2
             try:
-                self.add(name, draft if draft.exists() else Path(shutil.copy2(source, draft)))
+                shutil.copytree(source, draft, copy_function=copy) if source.is_dir() else copy(source, draft)
+                self.add(name, draft)
             finally:
-                draft.unlink(missing_ok=True)
+                _remove(draft)
         return name
 
     def add(self, name: str, draft: Path) -> None:
         """A part that is already there stays: a snapshot restores only on the very same bytes."""
-        flush(draft)
+        for path in (draft, *draft.rglob("*")):
+            flush(path)
         with contextlib.suppress(FileExistsError):
-            os.link(draft, self[name])
+            draft.rename(self[name]) if draft.is_dir() else os.link(draft, self[name])
         flush(self.directory)
 
     def draft(self) -> Path:
@@ -79,3 +79,14 @@ class Parts:
 
     def unheld(self) -> list[Path]:
         return [p for p in self.directory.iterdir() if p.name not in self._held and not p.name.startswith(_DRAFT)]
+
+
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy2(source, destination)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -70,7 +70,7 @@ def _build(out: Path, setup: Setup) -> None:
         interpreter.extract(root, private)
         shutil.copy(root / "etc/ssl/certs/ca-certificates.crt", private / ROOTS)
         shutil.copytree(private, out / "interpreter")
-        rclone = packages.unpack_debian_package("rclone", setup.debian_mirror, out / "rclone")
+        rclone = packages.unpack_debian_packages(["rclone"], setup.debian_mirror, out / "rclone")
         (rclone / "usr/bin/rclone").rename(private / RCLONE)
         shutil.rmtree(out / "rclone")
         (root / TMP_PLACEHOLDER.lstrip("/")).touch()

@@ -4,7 +4,7 @@ import difflib
 import re
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -63,6 +63,7 @@ Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=int | s
 Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
 Lifetime = Annotated[Duration, between(0.001, YEAR, format_duration)]
 Lease = Annotated[Duration, between(1, 3600, format_duration)]
+RuntimeName = Literal["gvisor", "firecracker", "qemu"]
 Cpus = Annotated[float, Field(ge=0.1, le=1024)]
 Memory = Annotated[Size, between(128 << 20, 4 << 40, format_size)]
 Disk = Annotated[Size, between(16 << 20, MAX_DISK, format_size)]

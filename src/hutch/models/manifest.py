@@ -24,6 +24,7 @@ from .fields import (
     ProcessLimit,
     Reference,
     Request,
+    RuntimeName,
     Tags,
     TagValue,
     between,
@@ -188,7 +189,7 @@ class SandboxSection(Section):
 
     image: ImageName | None = None
     snapshot: Reference | None = None
-    runtime: Name | None = None
+    runtime: RuntimeName | None = None
     name: Name | None = None
     tags: Annotated[Tags, Field(max_length=60)] = {}
     env: Environment = {}

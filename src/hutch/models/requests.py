@@ -26,6 +26,7 @@ from .fields import (
     ProcessLimit,
     Reference,
     Request,
+    RuntimeName,
     Size,
     Tags,
     User,
@@ -59,7 +60,7 @@ class CreateSandbox(NewSandbox):
 
     image: ImageName | None = None
     snapshot: Reference | None = None
-    runtime: Name | None = None
+    runtime: RuntimeName | None = None
     volumes: Volumes = {}
     mounts: Mounts = {}
     name: Name | None = None

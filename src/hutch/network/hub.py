@@ -23,7 +23,7 @@ _SLOTS = _ADDRESSES.num_addresses - 2
 # The same on every link, so that it still holds in a restored guest.
 HUB_ADDRESS = "198.18.0.1"
 _HUB_MAC, _GUEST_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
-_MTU = 65000
+MTU = 65000
 _OWN_NAMESPACE = "/proc/thread-self/ns/net"
 # A new namespace copies these from the host, which may well forward.
 _SETTINGS = {
@@ -129,8 +129,8 @@ class Hub:
         _disable_ipv6()
         guest = os.open(_OWN_NAMESPACE, os.O_RDONLY)
         try:
-            hub_end = f"name {link.interface} address {_HUB_MAC} mtu {_MTU} netns /proc/self/fd/{self._namespace}"
-            pair = f"link add eth0 address {_GUEST_MAC} mtu {_MTU} type veth peer {hub_end}\nlink set lo up\n"
+            hub_end = f"name {link.interface} address {_HUB_MAC} mtu {MTU} netns /proc/self/fd/{self._namespace}"
+            pair = f"link add eth0 address {_GUEST_MAC} mtu {MTU} type veth peer {hub_end}\nlink set lo up\n"
             commands = pair + _configure("eth0", dict.fromkeys([link.guest_address, *inherited]), HUB_ADDRESS, _HUB_MAC)
             commands += f"route add default via {HUB_ADDRESS}\n"
             programs.run("ip", "-batch", "-", input=commands, pass_fds=[self._namespace])

@@ -24,6 +24,7 @@ from ..models.errors import HostError, HutchError
 from ..models.requests import CreateSandbox, StartProcess
 from ..models.units import format_size
 from ..network.hub import Hub
+from ..runtimes.catalog import Installed, try_kvm
 from ..sandboxes import processes
 from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
 from ..sandboxes.workshop import Supplies
@@ -84,16 +85,18 @@ class Doctor:
             await namespaces.in_new_thread(partial(_try_disk, scratch))
         with self._check("port", "Choose another with HUTCH_PORT, or `port` under [server].") as finding:
             self._try_port(config, finding)
+        with self._check("kvm", "Only microVMs need it. Check that the Debian mirror can be reached.") as finding:
+            try:
+                finding.detail = _kvm_verdict(try_kvm(self._cache, config), config)
+            except HutchError as error:
+                finding.outcome, finding.detail = "warning", f"not tried: {error}"
         supplies = None
         with self._check(
             "runtime", "Check that the Debian mirror can be reached, or set one under [setup]."
         ) as finding:
             supplies = Supplies.gather(self._cache, config)
-            finding.detail = f"{supplies.runtime.name} {supplies.runtime.build}"
-            built = datetime.strptime(supplies.runtime.build[:8], "%Y%m%d").replace(tzinfo=UTC)
-            if (datetime.now(UTC) - built).days > _STALE_RUNTIME_DAYS:
-                finding.outcome = "warning"
-                finding.fix = "In production, put the current runsc from gvisor.dev in /usr/local/bin."
+            finding.detail, finding.fix = str(supplies.runtime), _advice_on(supplies.runtime)
+            finding.outcome = "warning" if finding.fix else "ok"
         if supplies and self.healthy:
             fix = "Make room or lower [capacity]'s reserves, and allow root user namespaces and ptrace."
             with self._check("sandbox", fix) as finding:
@@ -117,6 +120,23 @@ class Doctor:
             finding.outcome, finding.detail = "failed", str(error)
         if finding.outcome == "ok":
             finding.fix = None
+
+
+def _kvm_verdict(fault: str, config: Config) -> str:
+    if not fault:
+        return "works: a guest booted on it, so firecracker and qemu can be used"
+    qemu = "emulated" if config.runtimes.emulation else "refused"
+    return f"does not work: {fault}. So firecracker is refused, and qemu is {qemu}"
+
+
+def _advice_on(runtime: Installed) -> str | None:
+    if runtime.emulated:
+        return "Emulation is slow, and is no hardware isolation. In production, use a host with KVM, or gvisor."
+    if runtime.name == "gvisor":
+        built = datetime.strptime(runtime.build[:8], "%Y%m%d").replace(tzinfo=UTC)
+        if (datetime.now(UTC) - built).days > _STALE_RUNTIME_DAYS:
+            return "In production, put the current runsc from gvisor.dev in /usr/local/bin."
+    return None
 
 
 async def _try_cgroups(name: str) -> str:

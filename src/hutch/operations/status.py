@@ -13,13 +13,12 @@ VERSION = version("hutch")
 
 def node_status(sandboxes: Sandboxes, tasks: Tasks, project: str, url: str | None) -> Status:
     states = Counter(sandbox.info.state for sandbox in sandboxes.directory if sandbox.info.project == project)
-    runtime = sandboxes.workshop.runtime
     return Status(
         version=VERSION,
         pid=os.getpid(),
         node=sandboxes.workshop.node,
         url=url,
-        runtime=f"{runtime.name} {runtime.build}",
+        runtime=str(sandboxes.workshop.runtimes.default),
         running=states["running"],
         paused=states["paused"],
         failed=states["failed"],

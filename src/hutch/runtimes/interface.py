@@ -1,12 +1,15 @@
 """What every runtime offers."""
 
 import os
+import signal
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..host.cgroups import Cgroup
+from ..host.processes import HostProcess
 from ..models.errors import HostError
 
 Saved = dict[str, Any]
@@ -20,6 +23,19 @@ def time_to_move(size: int) -> float:
 
 class TooSlow(HostError):
     """Another attempt would only take as long again."""
+
+
+def version_of(build: str) -> tuple[int, ...]:
+    return tuple(map(int, build.split(".")))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a guest with a kernel of its own has from its boot on: how many processors, and the two limits."""
+
+    cpus: int
+    memory: int
+    disk: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,8 @@ class Launch:
     agent_environment: dict[str, str]
     cgroup: Cgroup
     network_namespace: int
+    address: str
+    shape: Shape | None
     mount_disk: Callable[[Path], None]
     shares: list[Share]
 
@@ -62,7 +80,7 @@ class Instance(Protocol):
         """For one that was prepared: boots it, or loads what `save` wrote."""
 
     async def save(self, into: Path, seconds: float, end_connections: Callable[[], Awaitable[None]] | None) -> None:
-        """Writes its memory and disk as files in a directory. It runs on, even if this fails, but has lost its
+        """Writes its memory and disk as files in a directory. It runs on, even if this fails, but may have lost its
         connections to the outside. Raises OSError if the host's disk is full.
 
         `end_connections` refuses or resets those beforehand, and is given if it has any process that could.
@@ -85,14 +103,36 @@ class Instance(Protocol):
         """Lets go of it, running or not."""
 
 
+class ProcessInstance(ABC):
+    """The part of an `Instance` that is the same for any that is one process on the host."""
+
+    def __init__(self, process: HostProcess) -> None:
+        self._process = process
+        self.saved: Saved = {"pid": process.pid, "started": process.started}
+
+    @abstractmethod
+    def describe_exit(self, code: int | None) -> str: ...
+
+    def poll(self) -> bool:
+        return not self._process.ends_within(0)
+
+    async def wait(self) -> str:
+        return self.describe_exit(await self._process.wait())
+
+    def doze(self) -> None:
+        self._process.signal(signal.SIGSTOP)
+
+    def wake(self) -> None:
+        self._process.signal(signal.SIGCONT)
+
+    def stop(self) -> None:
+        self._process.signal(signal.SIGKILL)
+
+    def detach(self) -> None:
+        self._process.close()
+
+
 class Runtime(Protocol):
-    name: str
-    build: str
-    program: Path
-
-    def using(self, program: Path, build: str) -> Runtime:
-        """The same runtime in another build. Saved state loads only in the build that wrote it."""
-
     async def start(self, launch: Launch, state: Path | None, console: int) -> Instance:
         """Boots it, or loads what `save` wrote. If this fails, removing the cgroup ends what it started."""
 

@@ -24,7 +24,7 @@ class Allotment:
     def create(self) -> None:
         self.cgroup.create()
         self.cgroup.limit_cpu(self.limits.cpus)
-        self.cgroup.limit_memory(self.limits.memory)
+        self.cgroup.limit_memory(self.memory_ceiling)
         self.cgroup.limit_tasks(self._host_tasks(self.limits.processes))
 
     def attach_disk(self) -> None:
@@ -49,6 +49,9 @@ class Allotment:
         """A frozen disk is full: the guest can read and remove files, but not take more of the host's space."""
         with contextlib.suppress(OSError):  # The disk has gone with the machine.
             self.limit_disk(0 if frozen else self.limits.disk)
+
+    async def settled(self) -> None:
+        """Returns when the disk's limit holds."""
 
     def lift(self) -> None:
         """For the runtime to save or load in, while the guest stands still."""

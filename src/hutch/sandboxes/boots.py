@@ -3,18 +3,23 @@
 import asyncio
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 
 from ..host.circuit import Circuit
 from ..models.errors import HostError, HostFullError, UnavailableError
 from ..runtimes.interface import TooSlow
 from ..telemetry.logs import log
+from .access import Access
 from .background import Background
 from .capacity import Capacity
 from .channel import CALL_SECONDS
 from .machine import Machine
 from .origin import Origin
+from .rehearsal import rehearse
 from .spares import Spares
+from .templates import Templates
 from .workshop import Workshop
 
 # Makes a machine somebody's, with so many seconds for its agent to answer. A HostError says that the machine is bad.
@@ -25,42 +30,49 @@ _TIMEOUTS_IN_A_ROW, _REST_SECONDS = 3, 30
 
 
 class Boots:
-    def __init__(self, workshop: Workshop, capacity: Capacity, spares: Spares, background: Background) -> None:
+    def __init__(
+        self, workshop: Workshop, capacity: Capacity, spares: Spares, access: Access, background: Background
+    ) -> None:
+        self.templates, self._access = Templates(workshop.templates, self._boot_a_template), access
         self.restores = self.fallbacks = 0
         self.scratch_machines: set[Machine] = set()
         self._workshop, self._capacity, self._spares, self._background = workshop, capacity, spares, background
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._last_start = 0.0
-        self._runtime = Circuit(_TIMEOUTS_IN_A_ROW, _REST_SECONDS)
+        self._circuits = defaultdict[str, Circuit](lambda: Circuit(_TIMEOUTS_IN_A_ROW, _REST_SECONDS))
 
     async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
+        async with origin.opened(), self.templates.standing_in(project, origin, background) as actual:
+            return await self._start(project, actual, bind, background)
+
+    async def _boot_a_template(self, project: str, origin: Origin, background: bool) -> Machine:
+        return await self._start(project, origin, partial(rehearse, self._access.for_agent()), background)
+
+    async def _start(self, project: str, origin: Origin, bind: Bind, background: bool) -> Machine:
         guest = origin.guest
         inherited = guest.bound if guest else []
         wants_spare, failures = bool(origin.edition) and not background and not inherited, 0
-        async with origin.opened():
-            while True:
-                self._refuse_while_it_hangs()
-                async with self._turn(origin):
-                    spare = self._spares.take(origin.recipe) if wants_spare and not failures else None
-                    self.restores += bool(guest) and not failures
-                    try:
-                        machine = spare or Machine.new(self._workshop, origin.recipe, inherited)
-                        await machine.start(project, origin, background)
-                        self._runtime.succeeded()
-                        return await bind_or_destroy(machine, bind, CALL_SECONDS)
-                    except HostError as error:
-                        failures += 1
-                        if isinstance(error.__cause__, TooSlow) and not guest:  # A restore may be its snapshot's fault.
-                            self._runtime.failed()
-                        if isinstance(error.__cause__, TooSlow) or not (
-                            spare or (guest and failures < _RESTORE_ATTEMPTS)
-                        ):
-                            raise
-                        log.warning("a machine did not start; trying again", error=str(error)[:2000])
-                self.fallbacks += bool(guest) and failures == 1
-                # gVisor cannot restore a UDP socket without its address, and the agent does not see them all.
-                inherited = guest.addresses if guest else []
+        while True:
+            self._refuse_while_it_hangs(circuit := self._circuits[origin.recipe.kind])
+            async with self._turn(origin):
+                spare = self._spares.take(origin.recipe) if wants_spare and not failures else None
+                self.restores += bool(guest) and not failures
+                try:
+                    machine = spare or Machine.new(self._workshop, origin.recipe, inherited)
+                    await machine.start(project, origin, background)
+                    circuit.succeeded()
+                    return await bind_or_destroy(machine, bind, CALL_SECONDS)
+                except HostError as error:
+                    failures += 1
+                    if isinstance(error.__cause__, TooSlow) and not guest:  # A restore may be its snapshot's fault.
+                        circuit.failed()
+                    if isinstance(error.__cause__, TooSlow) or not (spare or (guest and failures < _RESTORE_ATTEMPTS)):
+                        raise
+                    log.warning("a machine did not start; trying again", error=str(error)[:2000])
+            self.fallbacks += bool(guest) and failures == 1
+            # gVisor cannot restore a UDP socket without its address, and the agent does not see them all.
+            inherited = guest.addresses if guest and not origin.recipe.shape else []
 
     @contextlib.asynccontextmanager
     async def scratch(self, project: str, origin: Origin, bind: Bind) -> AsyncIterator[Machine]:
@@ -83,16 +95,17 @@ class Boots:
         finally:
             await self._background.finish(clear_away())
 
-    def _refuse_while_it_hangs(self) -> None:
-        if self._runtime.holding:
+    def _refuse_while_it_hangs(self, circuit: Circuit) -> None:
+        if circuit.holding:
             error = UnavailableError("The runtime keeps timing out, so no sandbox is started. Run `hutch doctor`.")
             error.retry_after = _REST_SECONDS
             raise error
-        self._runtime.let_through()
+        circuit.let_through()
 
     @contextlib.asynccontextmanager
     async def _turn(self, origin: Origin) -> AsyncIterator[None]:
-        memory = origin.guest.held if origin.guest else 0
+        # A microVM only maps its memory, from a file that may have to be made.
+        memory = origin.guest.held if origin.guest and not origin.recipe.shape else 0
         size = origin.snapshot.size if origin.snapshot and origin.guest else 0
         # A large restore ahead of it takes longer than a boot.
         while not await self._take_turn():

@@ -81,7 +81,7 @@ class Builds:
         """In a machine of its own, which nothing but its files outlives."""
         parts, asked = self._workshop.parts, {"memory": request.memory, "disk": request.disk}
         limits = self._workshop.limits.model_copy(update={name: size for name, size in asked.items() if size})
-        recipe = self._origins.recipe(str(step.rootfs.relative_to(parts.directory)), step.settings)
+        recipe = self._origins.recipe(str(step.rootfs.relative_to(parts.directory)), step.settings, limits)
 
         network = request.network.applied_to(self._access.default) if request.network else self._access.default
         network, refusals = "none" if step.offline else network, deque[str](maxlen=5)

@@ -21,7 +21,7 @@ class Console:
             os.mkfifo(self._pipe, 0o600)
         self._reader = os.open(self._pipe, os.O_RDONLY | os.O_NONBLOCK)
         self._tail = self._saved.read_bytes() if self._saved.exists() else b""
-        self._written = asyncio.Event()
+        self._news, self._ended = asyncio.Event(), False
         self._following: asyncio.Task[None] | None = None
 
     def open_for_guest(self) -> int:
@@ -32,17 +32,25 @@ class Console:
         async def keep_saving() -> None:
             while True:
                 await readable(self._reader)
-                self._written.set()
-                if not self._save():
+                self._ended = not self._save()
+                self._news.set()
+                if self._ended:
                     return
                 await asyncio.sleep(_PAUSE_SECONDS)  # Bounds the work that a flood can cause.
 
         self._following = asyncio.create_task(keep_saving())
 
-    async def written(self, seconds: float) -> None:
-        """Returns when something has been written, or nothing is left that could write, or time is up."""
+    async def said(self, text: str, seconds: float) -> None:
+        """Returns when that has been written, or nothing is left that could write, or time is up."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._written.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                while text.encode() not in self._tail and not self._ended:
+                    await self.news()
+
+    async def news(self) -> None:
+        """Returns when something has been written since it last did. For one caller at a time."""
+        await self._news.wait()
+        self._news.clear()
 
     def read(self) -> str:
         self._save()

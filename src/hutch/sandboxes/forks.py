@@ -17,8 +17,8 @@ from ..store import snapshots as stored_snapshots
 from ..store.database import Database
 from .background import Background
 from .ledger import Ledger, check_replay, fingerprint
-from .lifecycle import Lifecycle, check_fit
-from .origin import Origin, as_written, refuse_second_writer
+from .lifecycle import Lifecycle
+from .origin import Origin, as_written, check_fit, refuse_second_writer
 from .origins import Origins
 from .sandbox import Sandbox
 from .snapshots.capture import Capture
@@ -99,7 +99,7 @@ class Forks:
             async with source.changing:
                 snapshot = await drafts.enter_async_context(self._capture.memory(source, "fork"))
                 origin, info = self._origins.of_snapshot(snapshot), snapshot.info
-                check_fit(origin, request.memory or source.info.memory, request.disk or source.info.disk)
+                check_fit(origin, info.runtime, request.memory or source.info.memory, request.disk or source.info.disk)
                 drafts.enter_context(self._snapshots.pinning(info.id, info.parent))
                 moment = stored_snapshots.SnapshotRecord(replace(info, size=0, deleted_at=datetime.now(UTC)), None)
                 async with self._snapshots.writing:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from ipaddress import IPv4Address
 from pathlib import Path
 from types import NoneType
@@ -38,7 +39,7 @@ class Freeze:
         self._machine, self._instance, self._calls = machine, machine.instance, calls
         self._awake = contextlib.ExitStack()
         self._frozen = False
-        self._stored = machine.instance.disk_used(str(machine.manifest.disk_device))
+        self._stored = machine.disk_used()
         self.size = machine.cgroup.memory_held() + self._stored
 
     async def save(self, into: Path, gently: bool) -> Guest:
@@ -69,6 +70,7 @@ class Freeze:
             held=cgroup.memory_held(),
             stored=self._stored,
             heap=machine.allotment.heap(),
+            volumes=list(manifest.recipe.volumes),
         )
         machine.allotment.lift()
         try:
@@ -117,7 +119,7 @@ async def thaw(machine: Machine, ports: list[int]) -> bool:
     """Calls that were suspended and are not among `ports` end. False if the agent is there but has not answered."""
     async for _ in attempts(CALL_SECONDS):
         try:
-            await machine.direct.call("thaw", {"ports": ports}, NoneType)
+            await machine.direct.call("thaw", {"ports": ports, "now": time.time_ns()}, NoneType)
             return True
         except HutchError as error:
             if not isinstance(error, UnavailableError) or not machine.alive:

@@ -18,6 +18,7 @@ from .origins import Origins
 from .snapshots.catalog import Catalog
 from .snapshots.snapshot import Snapshot
 from .spares import Spares
+from .templates import Templates
 from .workshop import Workshop
 
 _PERIOD_SECONDS, _RETRY_SECONDS = 3600, 5
@@ -33,7 +34,9 @@ class Garbage:
         origins: Origins,
         directory: Directory,
         spares: Spares,
+        templates: Templates,
     ) -> None:
+        self._templates = templates
         self._workshop, self._images, self._snapshots = workshop, images, snapshots
         self._origins, self._directory, self._spares = origins, directory, spares
         self._news = asyncio.Event()
@@ -78,6 +81,7 @@ class Garbage:
         if not dry_run:
             await self._spares.keep_only(self._needed([]), self._origins.of_image("", base.NAME).recipe)
             await self._snapshots.announce()
+            await self._templates.keep_only(self._needed([]))
         needed, oldest = self._needed(ignoring or []), time.time() - self._images.settings.keep_build_steps
 
         def unwanted(part: Path) -> bool:
@@ -86,16 +90,14 @@ class Garbage:
             return part.name not in needed
 
         parts = list(filter(unwanted, self._workshop.parts.unheld()))
-        found = [
-            Collected(_KINDS.get(p.name.partition("-")[0], "runtime"), p.name, p.stat().st_blocks * 512) for p in parts
-        ]
+        found = [Collected(_KINDS.get(p.name.partition("-")[0], "runtime"), p.name, _size(p)) for p in parts]
         if parts and not dry_run:
             await self._workshop.parts.remove(parts)
         return found
 
     def _needed(self, ignoring: list[Snapshot]) -> set[str]:
         recipes = [manifest.recipe for manifest in self._workshop.manifests.values() if manifest.project]
-        needed = {self._workshop.runtime_part, *self._images.parts_in_use()}
+        needed = {*self._workshop.runtimes.parts_in_use, *self._images.parts_in_use()}
         for snapshot in self._snapshots:
             if snapshot in ignoring:
                 continue
@@ -115,6 +117,10 @@ class Garbage:
 
     async def _look_again(self) -> None:
         self._news.set()
+
+
+def _size(part: Path) -> int:
+    return sum(path.stat().st_blocks * 512 for path in (part, *part.rglob("*")))
 
 
 def _expired(snapshot: Snapshot) -> bool:

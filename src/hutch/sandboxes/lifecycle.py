@@ -3,18 +3,20 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from typing import cast
 
 from ..host.config import Limits
 from ..images import base
 from ..models.access import Bucket, check_apart
 from ..models.errors import ConflictError, NotFoundError, NotRunningError, UnavailableError
+from ..models.fields import RuntimeName
 from ..models.records import LASTING_CAUSES, SandboxInfo, State
 from ..models.requests import CreateSandbox, NewSandbox
-from ..models.units import format_duration, format_size
+from ..models.units import format_duration
 from ..store import sandboxes as stored
 from ..store.database import Database
 from ..telemetry.logs import log
@@ -26,13 +28,14 @@ from .capacity import Capacity
 from .directory import Directory
 from .ledger import Also, Changes, Ledger, check_replay, fingerprint, from_now
 from .machine import Machine, limits_of
-from .origin import Origin, Reach, as_written
+from .origin import Origin, Reach, as_written, check_fit
 from .origins import Origins
 from .pools import Pools
 from .sandbox import Sandbox
 from .snapshots.catalog import Catalog
 from .workshop import Workshop
 
+_EMULATED = "; emulated, since KVM does not work here"
 _NOT_PAUSED: Changes = {"paused_by": None, "paused_in": None, "unflushed": []}
 
 
@@ -64,7 +67,8 @@ class Lifecycle:
 
     async def create(self, project: str, request: CreateSandbox, key: str | None) -> tuple[Sandbox, bool]:
         """A sandbox that is ready for a command, and whether it is new. A retry with the same `key` makes no other."""
-        self._workshop.check_runtime(request.runtime)
+        if request.runtime and not request.snapshot:
+            await self._workshop.runtimes.ready(request.runtime)  # So that a bad request destroys nothing.
         mark = fingerprint(request)
         while existing := self._directory.keyed(project, key) or self._directory.named(project, request.name):
             async with existing.changing:
@@ -81,7 +85,7 @@ class Lifecycle:
             self._origin(project, request)  # So that a bad request destroys nothing.
             await self.destroy(existing, "replaced by a new sandbox of the same name")
         origin = self._origin(project, request)
-        info = replace(self.describe(project, origin, request), name=request.name)
+        info = replace(self.describe(project, origin, request, request.runtime), name=request.name)
         try:
             record = stored.SandboxRecord(info, "", key, mark)
             return await self.start(record, origin, request.env, request.mounts), True
@@ -90,10 +94,11 @@ class Lifecycle:
             check_replay(record.fingerprint, mark)
             return Sandbox(record), False
 
-    def describe(self, project: str, origin: Origin, request: NewSandbox) -> SandboxInfo:
+    def describe(self, project: str, origin: Origin, request: NewSandbox, runtime: str | None = None) -> SandboxInfo:
+        runtime = runtime or (origin.snapshot.runtime if origin.snapshot else origin.recipe.kind)
         defaults = limits_of(origin.snapshot) if origin.snapshot else self._workshop.limits
         limits = {name: getattr(request, name) or getattr(defaults, name) for name in Limits.model_fields}
-        check_fit(origin, limits["memory"], limits["disk"])
+        check_fit(origin, runtime, limits["memory"], limits["disk"])
         snapshot = origin.snapshot.id if origin.snapshot else None
         reach = origin.reach or Reach(network=self.access.default)
         return SandboxInfo(
@@ -103,7 +108,7 @@ class Lifecycle:
             node=self._workshop.node,
             state="starting",
             image=origin.image,
-            runtime=self._workshop.runtime.name,
+            runtime=runtime,
             network=request.network.applied_to(reach.network) if request.network else reach.network,
             secrets=reach.secrets if request.secrets is None else request.secrets,
             volumes=as_written(origin),
@@ -168,7 +173,7 @@ class Lifecycle:
             if not old:
                 await self._admit(sandbox)
                 undo.callback(self._capacity.release)
-            machine = await self._pools.claim(info.project, origin, bind)
+            machine = await self._get_machine(info, origin, bind)
             undo.push_async_callback(machine.destroy)
             machine.mark_disposable(True)
             machine.mark_used()
@@ -252,7 +257,7 @@ class Lifecycle:
                 undo.callback(self._directory.remove, sandbox)
                 await self._admit(sandbox)
                 undo.callback(self._capacity.release)
-                machine = await self._pools.claim(info.project, origin, partial(self._bind, sandbox, env))
+                machine = await self._get_machine(info, origin, partial(self._bind, sandbox, env))
                 undo.push_async_callback(machine.destroy)
                 undo.push_async_callback(self._database.run, stored.erase, info)
                 for path in to_mount:
@@ -265,6 +270,12 @@ class Lifecycle:
             self._ledger.on_change(sandbox)
         finally:
             sandbox.changing.release()
+
+    async def _get_machine(
+        self, info: SandboxInfo, origin: Origin, bind: Callable[[bool, Machine, float], Awaitable[None]]
+    ) -> Machine:
+        fitted = await self._origins.fitted(origin, cast(RuntimeName, info.runtime), limits_of(info))
+        return await self._pools.claim(info.project, fitted, bind)
 
     async def _admit(self, sandbox: Sandbox) -> None:
         if self.closing:
@@ -284,7 +295,9 @@ class Lifecycle:
         running = replace(sandbox.record, info=replace(info, state="running"))
         claimed, recorded = await asyncio.gather(
             self._claim(machine, sandbox.record, env, seconds),
-            self._database.run(stored.insert, running, _provenance(info)),
+            self._database.run(
+                stored.insert, running, _provenance(info) + _EMULATED * machine.manifest.recipe.emulated
+            ),
             return_exceptions=True,
         )
         if recorded:
@@ -343,19 +356,6 @@ class Lifecycle:
         if state == "destroyed" and (sandbox.info.head or not machine or sandbox.info.generation):
             own = [s for s in self._snapshots if s.info.sandbox == sandbox.info.id]
             await self._snapshots.delete(s for s in own if s.info.taken_by not in LASTING_CAUSES)
-
-
-def check_fit(origin: Origin, memory: int, disk: int) -> None:
-    if not (guest := origin.guest):
-        return
-    for what, limit, used, before in (
-        ("memory", memory, guest.held, guest.limits.memory),
-        ("disk", disk, guest.stored, guest.limits.disk),
-    ):
-        if limit < min(used, before):
-            raise ConflictError(
-                f"It has {format_size(used)} of {what} in use, more than the limit of {format_size(limit)}."
-            )
 
 
 def _provenance(info: SandboxInfo) -> str:

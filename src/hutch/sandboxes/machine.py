@@ -6,11 +6,13 @@ import hmac
 import os
 import secrets
 import shutil
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import NoneType
 
+from ..guest.framing import READY
 from ..host import namespaces
 from ..host.backoff import attempts
 from ..host.config import Limits
@@ -27,7 +29,8 @@ from .console import Console
 from .doze import Doze
 from .manifest import Manifest
 from .memory import MemoryGuard
-from .origin import Origin, Recipe
+from .microvms import MicroVmAllotment, MicroVmMemory, wake
+from .origin import Guest, Origin, Recipe
 from .port import Port
 from .workshop import Workshop
 
@@ -55,18 +58,25 @@ class Machine:
 
     def __init__(self, workshop: Workshop, directory: Path, manifest: Manifest) -> None:
         self.id, self.directory, self.manifest = directory.name, directory, manifest
-        self.allotment = Allotment(manifest, workshop.runtime.host_tasks)
-        self.cgroup = self.allotment.cgroup
+        self._runtime, self._console = workshop.runtimes.of(manifest.recipe), Console(directory)
         self.port = Port(
             partial(workshop.hub.socket_for, manifest.link), manifest.link.guest_address, manifest.first_key
         )
         self.channel, self.direct = Channel(self.port), Channel(self.port)
-        self.memory = MemoryGuard(self.allotment, self.channel)
+        host_tasks = self._runtime.host_tasks
+        if manifest.recipe.shape:
+            self.allotment: Allotment = MicroVmAllotment(
+                manifest, host_tasks, self.channel, self.disk_used, self._overran
+            )
+            self.memory: MemoryGuard = MicroVmMemory(self.allotment, self.channel, self._console)
+        else:
+            self.allotment = Allotment(manifest, host_tasks)
+            self.memory = MemoryGuard(self.allotment, self.channel)
+        self.cgroup = self.allotment.cgroup
         self.instance: Instance | None = None
-        self._runtime = workshop.runtime.using(workshop.parts[manifest.recipe.runtime], manifest.recipe.build)
         self._on_exit: Callable[[str], object] | None = None
         self._workshop, self._killed = workshop, False
-        self._console = Console(directory)
+        self._stopped_for: str | None = None
         self._exit: asyncio.Task[str] | None = None
         self._doze: Doze | None = None
         workshop.hub.keep(manifest.link)
@@ -85,7 +95,7 @@ class Machine:
             inherited=list(inherited),
             cgroup_version=workshop.cgroups.version,
             cgroup=workshop.cgroups.paths_for(directory.name),
-            limits=workshop.limits,
+            limits=workshop.limits.model_copy(update=vars(recipe.shape) if recipe.shape else {}),
             disk_blocks=workshop.disks.blocks,
         )
         try:
@@ -134,7 +144,7 @@ class Machine:
         """A new guest's agent has answered when this returns. If it fails, it leaves nothing. Must not be cancelled."""
         manifest, guest = self.manifest, origin.guest
         manifest.project, manifest.edition, manifest.recipe = project, origin.edition, origin.recipe
-        async with self._starting(_KEEP_OPEN_FILES if guest and origin.recipe.volumes else _ASK_THE_DOCTOR) as console:
+        async with self._starting(_KEEP_OPEN_FILES if guest and guest.volumes else _ASK_THE_DOCTOR) as console:
             if not self.instance:
                 self._acquire(background)
             self.cgroup.set_background(background)
@@ -153,9 +163,9 @@ class Machine:
             if guest:
                 self.allotment.lower(guest.heap)
                 self.allotment.limit_disk(guest.limits.disk)
-        if not guest:
+        if not guest or origin.recipe.shape:
             async with self._starting():
-                await self._await_agent()
+                await self._await_agent(guest)
         self.cgroup.set_background(False)
 
     def when_it_exits(self, callback: Callable[[str], object] | None) -> None:
@@ -188,13 +198,16 @@ class Machine:
     ) -> None:
         arguments = {"new_key": key, "metadata": metadata, "env": env, "limits": vars(limits), "resumed": resumed}
         try:
-            image = vars(self.manifest.recipe.settings)
-            await self.channel.call("claim", arguments | {"image": image, "access": access}, NoneType, seconds=seconds)
+            more = {"image": vars(self.manifest.recipe.settings), "access": access, "now": time.time_ns()}
+            await self.channel.call("claim", arguments | more, NoneType, seconds=seconds)
             self.port.key = key
             # Only now, so that a machine that still answers to its first key still has its first limits.
             self.allotment.apply(limits)
         except (HutchError, OSError) as error:
             raise ClaimFailed(f"The sandbox could not be given its identity and limits: {error}") from error
+
+    def disk_used(self) -> int:
+        return self.instance.disk_used(str(self.manifest.disk_device)) if self.instance else 0
 
     async def in_flight(self) -> bool:
         """Whether a connection to the outside may be in the middle of something."""
@@ -340,7 +353,18 @@ class Machine:
             for path, each in manifest.recipe.volumes.items()
         ]
         return contextlib.closing(
-            Launch(self.directory, rootfs, workshop.agent, environment, self.cgroup, network, mount_disk, shares)
+            Launch(
+                self.directory,
+                rootfs,
+                workshop.agent,
+                environment,
+                self.cgroup,
+                network,
+                manifest.link.guest_address,
+                manifest.recipe.shape,
+                mount_disk,
+                shares,
+            )
         )
 
     def _limit_disk(self, origin: Origin | None) -> None:
@@ -348,9 +372,12 @@ class Machine:
         extra = origin.snapshot.size if origin and origin.snapshot and origin.guest else 0
         self.allotment.limit_disk(self.allotment.limits.disk + extra)
 
-    async def _await_agent(self) -> None:
-        # The agent says when it is ready. Knocking before that would only slow it down.
-        await self._console.written(_BOOT_SECONDS)
+    async def _await_agent(self, guest: Guest | None) -> None:
+        if not guest:
+            # The agent says when it is ready. Knocking before that would only slow it down.
+            await self._console.said(READY, _BOOT_SECONDS)
+        if self.manifest.recipe.shape:
+            return await wake(self.channel, self.manifest, guest)
         async for _ in attempts(CALL_SECONDS):
             with contextlib.suppress(UnavailableError):
                 return await self.channel.call("ping", {}, NoneType)
@@ -361,6 +388,7 @@ class Machine:
     def _watch(self, instance: Instance) -> None:
         async def report_exit() -> str:
             how = await instance.wait()
+            how = self._stopped_for or how
             if self._on_exit:
                 self._on_exit(how)
             self._hang_up(f"The sandbox has stopped: {how}.")
@@ -369,6 +397,11 @@ class Machine:
         self.instance, self._exit = instance, asyncio.create_task(report_exit())
         self._console.follow()
         self._doze = self.port.usage = Doze(instance, self.channel)
+
+    def _overran(self) -> None:
+        if self.instance:
+            self._stopped_for = "it went on writing, past its limit, while the host's disk was nearly full"
+            self.instance.stop()
 
     def _hang_up(self, why: str) -> None:
         for channel in (self.channel, self.direct):

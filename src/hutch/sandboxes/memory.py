@@ -25,7 +25,7 @@ _SLACK = 8 << 20
 _RELEASE_SECONDS = 1.5
 
 
-class _Victim(BaseModel):
+class Victim(BaseModel):
     name: Annotated[str, Field(max_length=64)]
     pid: Annotated[int, Field(ge=0, lt=1 << 32)]
     resident: Annotated[int, Field(ge=0, lt=1 << 60)]
@@ -109,15 +109,10 @@ class MemoryGuard:
 
     async def _kill_largest(self, excess: int) -> None:
         try:
-            victims = await self._channel.call("free_memory", {"needed": excess}, list[_Victim], urgent=True)
+            victims = await self._channel.call("free_memory", {"needed": excess}, list[Victim], urgent=True)
         except HutchError:
             return
-        if victims:
-            first, others = victims[0], f" and {len(victims) - 1} more" if len(victims) > 1 else ""
-            self.on_kill(
-                f"killed {first.name!r} (pid {first.pid}, {format_size(first.resident)}){others}: "
-                f"the sandbox reached its memory limit of {format_size(self._allotment.limits.memory)}"
-            )
+        self._report(victims)
         # Memory comes back some time after the kill. While it still is, an innocent process must not be next.
         lowest = None
         while (excess := self._excess()) > 0 and (lowest is None or excess < lowest - _SLACK):
@@ -125,6 +120,14 @@ class MemoryGuard:
             async for _ in attempts(_RELEASE_SECONDS):
                 if self._excess() <= 0:
                     break
+
+    def _report(self, victims: list[Victim]) -> None:
+        if victims:
+            first, others = victims[0], f" and {len(victims) - 1} more" if len(victims) > 1 else ""
+            self.on_kill(
+                f"killed {first.name!r} (pid {first.pid}, {format_size(first.resident)}){others}: "
+                f"the sandbox reached its memory limit of {format_size(self._allotment.limits.memory)}"
+            )
 
     def _excess(self) -> int:
         return self._cgroup.memory_held() - (self._limit - _SLACK)

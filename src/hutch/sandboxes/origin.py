@@ -12,7 +12,10 @@ from ..host.config import Limits
 from ..images.catalog import Settings
 from ..models.access import READ_ONLY
 from ..models.errors import ConflictError
+from ..models.fields import RuntimeName
 from ..models.records import Network, SnapshotInfo
+from ..models.units import format_size
+from ..runtimes.interface import Shape
 
 
 class Attachment(BaseModel):
@@ -22,11 +25,14 @@ class Attachment(BaseModel):
 
 
 class Recipe(BaseModel):
-    """`rootfs` and `runtime` name parts. `volumes` are by path."""
+    """`rootfs` and `runtime` name parts. `volumes` are by path. Only a microVM has a `shape`."""
 
     rootfs: str
+    kind: RuntimeName = "gvisor"
     runtime: str
     build: str
+    emulated: bool = False
+    shape: Shape | None = None
     settings: Settings
     volumes: dict[str, Attachment] = {}
 
@@ -44,7 +50,7 @@ class Guest(BaseModel):
     """How a guest stood when it was saved.
 
     `bound` are the addresses that its agent saw sockets bound to, and `addresses` all that it had. `held` is its
-    memory in use, `heap` the runtime's part of that, and `stored` its disk in use.
+    memory in use, `heap` the runtime's part of that, and `stored` its disk in use. It had `volumes` at those paths.
     """
 
     key: str
@@ -55,6 +61,7 @@ class Guest(BaseModel):
     held: int
     stored: int
     heap: int
+    volumes: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -85,3 +92,22 @@ def refuse_second_writer(volumes: Iterable[str], what: str) -> None:
     """For whatever would run a copy beside the original."""
     if written := [text for text in volumes if not text.endswith(READ_ONLY)]:
         raise ConflictError(f"{what} would be a second writer of volume {written[0]}. Only read-only ones are shared.")
+
+
+def check_fit(origin: Origin, runtime: str, memory: int, disk: int) -> None:
+    """Raises unless its guest, if it has one, can go on with those."""
+    if not (guest := origin.guest):
+        return
+    advice = "A snapshot of files alone has no such ties."
+    if runtime != origin.recipe.kind:
+        raise ConflictError(f"Its memory was saved on {origin.recipe.kind}, and cannot run on {runtime}. {advice}")
+    for what, limit, used, before in (
+        ("memory", memory, guest.held, guest.limits.memory),
+        ("disk", disk, guest.stored, guest.limits.disk),
+    ):
+        if origin.recipe.shape and limit != before:
+            raise ConflictError(f"A microVM keeps the {format_size(before)} of {what} that it booted with. {advice}")
+        if limit < min(used, before):
+            raise ConflictError(
+                f"It has {format_size(used)} of {what} in use, more than the limit of {format_size(limit)}."
+            )

@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 
 from ..host.cache import content_key
+from ..host.config import Limits
 from ..images.catalog import Image, Images, Settings
 from ..models.errors import ConflictError, InvalidError, NotFoundError
+from ..models.fields import RuntimeName
 from ..models.references import image_name
 from .origin import Origin, Recipe
 from .snapshots.catalog import Catalog
@@ -34,7 +37,7 @@ class Origins:
             edition = "" if contents.recipe.volumes else info.id
             return Origin(info.image, contents.recipe, edition, opened, info, {}, state, contents.guest, contents.reach)
         recipe = self.recipe(self.rootfs_of_files(snapshot), contents.recipe.settings)
-        edition = content_key(info.id, self.edition(recipe))
+        edition = self.edition(recipe)
         opened = partial(self._files_opened, snapshot)
         return Origin(info.image, recipe, edition, opened, info, contents.env, reach=contents.reach)
 
@@ -61,9 +64,19 @@ class Origins:
         self.of_pool(project, keys[0])
         return keys[0]
 
-    def recipe(self, rootfs: str, settings: Settings) -> Recipe:
-        workshop = self._workshop
-        return Recipe(rootfs=rootfs, runtime=workshop.runtime_part, build=workshop.runtime.build, settings=settings)
+    def recipe(self, rootfs: str, settings: Settings, limits: Limits | None = None) -> Recipe:
+        """On the default runtime."""
+        runtimes = self._workshop.runtimes
+        return runtimes.recipe(runtimes.default, rootfs, settings, limits or self._workshop.limits)
+
+    async def fitted(self, origin: Origin, runtime: RuntimeName, limits: Limits) -> Origin:
+        """For that runtime and those limits. A saved guest goes on as it was."""
+        runtimes, before = self._workshop.runtimes, origin.recipe
+        if origin.guest or (runtime == before.kind and not before.shape):
+            return origin
+        recipe = runtimes.recipe(await runtimes.ready(runtime), before.rootfs, before.settings, limits)
+        recipe.volumes = before.volumes
+        return replace(origin, recipe=recipe, edition=origin.edition and self.edition(recipe))
 
     def edition(self, recipe: Recipe) -> str:
         return content_key(recipe.model_dump_json(), self._workshop.agent_key)

@@ -3,29 +3,25 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from ..guest.framing import Kind
-from ..guest.processes import REHEARSAL
 from ..host.backoff import attempts
 from ..models.errors import ConflictError, HutchError, NotFoundError
 from ..models.records import PoolInfo
-from ..models.requests import StartProcess
 from ..store import pools as stored
 from ..store.database import Database
 from ..telemetry.logs import log
 from .access import Access
 from .background import Background
-from .boots import Bind, Boots, bind_or_destroy
+from .boots import Boots, bind_or_destroy
 from .capacity import Capacity
 from .machine import ClaimFailed, Machine
 from .origin import Origin
 from .origins import SNAPSHOT_MARK, Origins
-from .processes import start_arguments
+from .rehearsal import rehearse
 from .spares import Spares
 
 _CHECK_SECONDS = 3
@@ -242,7 +238,8 @@ class Pools:
             return
         pool.booting += 1
         try:
-            machine = await self._boots.start(pool.project, origin, _rehearsal(origin, self._access), background=True)
+            bind = partial(rehearse, None if origin.guest else self._access.for_agent())
+            machine = await self._boots.start(pool.project, origin, bind, background=True)
         except (HutchError, OSError) as error:
             if pool.serves(pool.project, origin.edition):
                 pool.error = str(error)
@@ -272,26 +269,3 @@ async def _attempt(retry: _Retry, refill: Callable[[], Awaitable[None]]) -> None
     except (HutchError, OSError) as error:
         log.warning("cannot refill a pool", error=str(error))
         retry.failed()
-
-
-def _rehearsal(origin: Origin, access: Access) -> Bind:
-    """Runs real commands. That checks the machine, and spares its owner the first-time costs of doing so."""
-
-    async def rehearse(machine: Machine, seconds: float) -> None:
-        if not origin.guest:  # A restored one stays frozen, so that its timeouts do not run out in the pool.
-            await machine.assign(
-                machine.port.key, {"id": "unclaimed"}, {}, machine.allotment.limits, access.for_agent(), seconds
-            )
-        # The image may have no such program, and a snapshot no room for one. That is no fault of the machine's.
-        start = StartProcess(command=["/bin/true"], cwd="/", user="root", timeout=1.0)
-        for _ in range(2):
-            arguments = start_arguments(start) | {"id": REHEARSAL + secrets.token_hex(8)}
-            try:
-                async with asyncio.timeout(seconds):
-                    with contextlib.suppress(ConflictError):
-                        async for _frame in machine.channel.stream("exec", arguments, set(Kind)):
-                            pass
-            except (HutchError, TimeoutError) as error:
-                raise ClaimFailed(f"A new sandbox could not run a command: {error}") from error
-
-    return rehearse

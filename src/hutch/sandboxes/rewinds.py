@@ -10,8 +10,8 @@ from . import buckets
 from .background import Background
 from .buckets import Pending
 from .ledger import Changes, Ledger, check_replay, fingerprint
-from .lifecycle import Lifecycle, check_fit
-from .origin import as_written
+from .lifecycle import Lifecycle
+from .origin import as_written, check_fit
 from .origins import Origins
 from .pauses import restarted_ttl
 from .sandbox import Sandbox
@@ -58,7 +58,7 @@ class Rewinds:
 
     async def _rewind(self, sandbox: Sandbox, target: Snapshot, discard: bool, key: str | None) -> None:
         info, origin = sandbox.info, self._origins.of_snapshot(target)
-        check_fit(origin, info.memory, info.disk)
+        check_fit(origin, info.runtime, info.memory, info.disk)
         if origin.guest and as_written(origin) != info.volumes:
             raise ConflictError(f"Snapshot {target.label} had other volumes. Create a sandbox from it instead.")
         origin = self._lifecycle.attachments.attach(info.project, origin, info.volumes)

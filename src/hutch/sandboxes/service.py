@@ -66,10 +66,10 @@ class Sandboxes:
         self.snapshots = snapshots = Catalog(database, Vault(home.snapshots), workshop.parts, directory, background)
         origins = Origins(workshop, images, snapshots)
         self.spares = Spares(workshop, background, config.pool.spares, origins.of_image("", base.NAME).recipe)
-        self.boots = Boots(workshop, capacity, self.spares, background)
         keyring = Keyring(home.key)
         self.secrets = Secrets(database, keyring, workshop.gateway)
         access = Access(config.network, workshop.gateway, self.secrets, keyring, database)
+        self.boots = Boots(workshop, capacity, self.spares, access, background)
         self.volumes = Volumes(home.volumes, database, workshop.node, capacity.promising_disk)
         self.attachments = Attachments(self.volumes, directory, snapshots, background)
         self.previews = Previews(keyring, directory)
@@ -104,7 +104,7 @@ class Sandboxes:
         self.terminals = Terminals(background)
         self.supervisor = Supervisor(ledger, lifecycle, self.pauses, self.mounts, self.terminals, background)
         self.adoption = Adoption(workshop, lifecycle, pools, background)
-        self.garbage = Garbage(workshop, images, snapshots, origins, directory, self.spares)
+        self.garbage = Garbage(workshop, images, snapshots, origins, directory, self.spares, self.boots.templates)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -128,6 +128,7 @@ class Sandboxes:
         finally:
             await self._background.close()
             await self.spares.trim(0)
+            self.boots.templates.clear()
             await asyncio.gather(
                 *(m.detach() for m in (*self._in_use(), *self.pools.members(), *self.adoption.orphans))
             )

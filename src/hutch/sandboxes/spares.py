@@ -21,9 +21,11 @@ class Spares:
 
     @property
     def short(self) -> bool:
-        return sum(map(self._fits, self.ready)) + self._preparing < self.size
+        return not self.recipe.shape and sum(map(self._fits, self.ready)) + self._preparing < self.size
 
     def take(self, recipe: Recipe) -> Machine | None:
+        if recipe.shape:  # A microVM has its template instead.
+            return None
         self.recipe = recipe
         if machine := next(filter(self._fits, self.ready), None):
             self._remove(machine)

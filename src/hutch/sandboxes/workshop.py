@@ -8,27 +8,26 @@ from ..home import Home
 from ..host import packages
 from ..host.cache import Cache, content_key
 from ..host.cgroup_tree import CgroupTree
-from ..host.checksums import checksum
 from ..host.config import Config
 from ..host.disks import DiskMaker
 from ..host.parts import Parts
 from ..images.agent import agent_archive
 from ..images.base import BaseImage, base_image
-from ..models.errors import HostError, InvalidError
+from ..models.errors import HostError
 from ..network.gateway import Gateway
 from ..network.hub import Hub
 from ..network.settings import egress_settings
-from ..runtimes.gvisor.driver import Gvisor
-from ..runtimes.gvisor.install import find_runsc
-from ..runtimes.interface import Runtime
+from ..runtimes.catalog import Installed, install
 from .manifest import Manifest
+from .runtimes import Runtimes
 
 
 @dataclass(frozen=True)
 class Supplies:
-    """What set-up provides."""
+    """What set-up provides. `runtime` is the default one."""
 
-    runtime: Runtime
+    cache: Cache
+    runtime: Installed
     base: BaseImage
     agent: bytes
 
@@ -36,9 +35,9 @@ class Supplies:
     def gather(cls, cache: Cache, config: Config) -> Supplies:
         """Installs, downloads and builds whatever is missing."""
         packages.require(packages.TO_RUN)
-        runtime = Gvisor(*find_runsc(cache, config.setup))
+        runtime = install(config.runtimes.default, cache, config)
         base = base_image(cache, config.setup)
-        return cls(runtime, base, agent_archive(cache, base))
+        return cls(cache, runtime, base, agent_archive(cache, base))
 
 
 class Workshop:
@@ -47,19 +46,14 @@ class Workshop:
     def __init__(self, node: str, home: Home, config: Config, supplies: Supplies, hub: Hub) -> None:
         self.node, self.directory, self.limits, self.hub = node, home.machines, config.limits, hub
         self.gateway = Gateway(hub, home.path, egress_settings(config.network, home.authority))
-        self.volumes = home.volumes
-        self.runtime, self.agent = supplies.runtime, supplies.agent
+        self.volumes, self.templates = home.volumes, home.templates
+        self.agent = supplies.agent
         self.agent_key = hashlib.sha256(self.agent).hexdigest()
         self.manifests: dict[str, Manifest] = {}
         self.parts = Parts(home.parts)
-        program = self.runtime.program
-        self.runtime_part = self.parts.adopt(f"{program.name}-{checksum(program)[:16]}", program, immutable=False)
+        self.runtimes = Runtimes(supplies.runtime, supplies.cache, config, self.parts)
         self.disks = DiskMaker(self.directory)
         try:
             self.cgroups = CgroupTree(f"hutch-{content_key(os.fsencode(home.path))[:8]}")
         except OSError as error:
             raise HostError(f"Cannot set up cgroups: {error}. Run `hutch doctor`.") from error
-
-    def check_runtime(self, name: str | None) -> None:
-        if name not in (None, self.runtime.name):
-            raise InvalidError(f"There is no runtime {name!r}. The only runtime is {self.runtime.name!r}.")

@@ -29,8 +29,7 @@ async def keep_checkpointing(bench: Workbench) -> None:
         if not (machine := bench.sandbox.machine):
             continue
         with contextlib.suppress(OSError):  # It has just died.
-            assert machine.instance
-            size = machine.cgroup.memory_held() + machine.instance.disk_used(str(machine.manifest.disk_device))
+            size = machine.cgroup.memory_held() + machine.disk_used()
             expected = max(last_took, _FIXED_SECONDS + size / _BYTES_PER_SECOND)
             if (due := began + (attempt.checkpoint_seconds + expected) / share) > time.time():
                 continue

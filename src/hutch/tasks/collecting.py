@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 import posixpath
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -79,7 +79,7 @@ class Collector:
             page = await bench.reach(lambda: files.list_directory(bench.sandbox, str(task.info.workspace), ""))
             changed = bool(page.entries)
         if changed:
-            with self._extra_disk():
+            async with self._extra_disk():
                 arguments = workspace_arguments(task, "patch") | {"largest": LARGEST_IN_PATCH}
                 made = await bench.script(f"patch-{step}", "workspace", _Made, self._timeouts.completing, **arguments)
             if made.oversized:
@@ -164,8 +164,8 @@ class Collector:
         finally:
             await _finishing(packer.close)
 
-    @contextlib.contextmanager
-    def _extra_disk(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _extra_disk(self) -> AsyncIterator[None]:
         """The agent may have left none."""
         machine, capacity = self._bench.sandbox.machine, self._task.sandboxes.capacity
         if capacity.disk_spare() <= 0:
@@ -173,6 +173,7 @@ class Collector:
         if machine:
             with contextlib.suppress(OSError):  # It has just died.
                 machine.allotment.limit_disk(3 * machine.allotment.limits.disk)
+            await machine.allotment.settled()
         try:
             yield
         finally:

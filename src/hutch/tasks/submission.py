@@ -161,7 +161,8 @@ class Submissions:
     async def _check(self, project: str, manifest: Manifest) -> None:
         sandboxes, asked, repository = self._sandboxes, manifest.sandbox, manifest.repository
         with _blaming("sandbox.runtime"):
-            sandboxes.workshop.check_runtime(asked.runtime)
+            if asked.runtime:
+                await sandboxes.workshop.runtimes.ready(asked.runtime)
         with _blaming("sandbox.snapshot" if asked.snapshot else "sandbox.image"):
             if asked.snapshot and manifest.agent.kind != "command":
                 raise InvalidError("an agent's CLI can be added only to an image. Make one with `hutch snapshot save`")

@@ -189,10 +189,10 @@ class Workbench:
         return list(dict.fromkeys(event.message for event in events if event.type == "refused"))[-3:]
 
     def disk_is_full(self) -> bool:
-        if not ((machine := self.sandbox.machine) and machine.instance):
+        if not (machine := self.sandbox.machine):
             return False
         with contextlib.suppress(OSError):
-            return machine.instance.disk_used(str(machine.manifest.disk_device)) >= _FULL * self.sandbox.info.disk
+            return machine.disk_used() >= _FULL * self.sandbox.info.disk
         return False
 
     def _id(self, step: str) -> str:

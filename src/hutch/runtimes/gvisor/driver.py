@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...host.processes import HostProcess
 from ...models.errors import HostError
-from ..interface import Launch, Saved, time_to_move
+from ..interface import Launch, ProcessInstance, Saved, time_to_move
 from . import control, tcp_states
 from .install import DEBIANS_BUILD
 from .runsc import CRASH_LOG, Runsc
@@ -22,11 +22,11 @@ _REPORT_SIZE = 8 << 10
 _NEARLY_FULL = 16 << 20
 
 
-class GvisorInstance:
+class GvisorInstance(ProcessInstance):
     def __init__(self, runtime: Gvisor, directory: Path, process: HostProcess) -> None:
-        self._build, self._directory, self._process = runtime.build, directory, process
+        super().__init__(process)
+        self._build, self._directory = runtime.build, directory
         self._runsc = Runsc(runtime.program, directory)
-        self.saved: Saved = {"pid": process.pid, "started": process.started}
 
     async def start(self, state: Path | None, console: int) -> None:
         command = _restore(state) if state else ["start"]
@@ -73,11 +73,7 @@ class GvisorInstance:
                     return status.st_blocks * 512
         return 0
 
-    def poll(self) -> bool:
-        return not self._process.ends_within(0)
-
-    async def wait(self) -> str:
-        code = await self._process.wait()
+    def describe_exit(self, code: int | None) -> str:
         if code is None:
             return "gVisor exited"
         if code < 0:
@@ -86,28 +82,10 @@ class GvisorInstance:
             return f"the agent, PID 1, was ended by signal {code - 128} ({signal.strsignal(code - 128)})"
         return f"gVisor exited with code {code}"
 
-    def doze(self) -> None:
-        self._process.signal(signal.SIGSTOP)
-
-    def wake(self) -> None:
-        self._process.signal(signal.SIGCONT)
-
-    def stop(self) -> None:
-        # Its helper processes have asked the kernel to kill them when it dies.
-        self._process.signal(signal.SIGKILL)
-
-    def detach(self) -> None:
-        self._process.close()
-
 
 class Gvisor:
-    name = "gvisor"
-
     def __init__(self, program: Path, build: str) -> None:
         self.program, self.build = program, build
-
-    def using(self, program: Path, build: str) -> Gvisor:
-        return Gvisor(program, build)
 
     async def start(self, launch: Launch, state: Path | None, console: int) -> GvisorInstance:
         return await self._create(launch, _restore(state) if state else ["run", "--detach"], state, console)

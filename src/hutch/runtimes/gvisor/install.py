@@ -25,7 +25,7 @@ def find_runsc(cache: Cache, setup: Setup) -> tuple[Path, str]:
     def download(out: Path) -> None:
         packages.require(packages.TO_DOWNLOAD)
         with step(f"downloading gVisor from Debian {packages.SUITE}"):
-            files = packages.unpack_debian_package("runsc", setup.debian_mirror, out / "scratch")
+            files = packages.unpack_debian_packages(["runsc"], setup.debian_mirror, out / "scratch")
             (files / "usr/bin/runsc").rename(out / "runsc")
             shutil.rmtree(out / "scratch")
 

@@ -1,0 +1,22 @@
+"""The calls that only the agent of a microVM takes."""
+
+from ..agent import Agent
+from ..connection import Connection
+from .kernel import Linux
+
+
+class MicroVmAgent(Agent):
+    _kernel: Linux
+
+    def do_wake(self, _: Connection, now: int, seed: str, disk: int, volumes: list[tuple[str, bool, str, int]]) -> None:
+        """The first call after a boot or a restore. `volumes` are those that it does not have yet."""
+        self._kernel.wake(now, bytes.fromhex(seed), self._hub)
+        self._kernel.limit_disk(disk)
+        for volume in volumes:
+            self._kernel.volumes.mount(*volume)
+
+    def do_limit_disk(self, _: Connection, size: int) -> None:
+        self._kernel.limit_disk(size)
+
+    def do_victims(self, _: Connection) -> object:
+        return self._kernel.victims()

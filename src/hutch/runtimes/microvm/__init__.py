@@ -1,0 +1,1 @@
+"""What the runtimes share that give each sandbox a Linux kernel of its own."""

@@ -1,0 +1,52 @@
+"""Joins a guest to its machine's link.
+
+Every guest has the same address, which the machine's network namespace translates to that of the link. So a restored
+guest needs no new settings, and one that forges addresses gets nowhere.
+"""
+
+from pathlib import Path
+
+from ...host import programs
+from ...network import hub
+
+NAME, MTU = "tap0", hub.MTU
+GATEWAY_ADDRESS, GUEST_ADDRESS = "198.18.0.5", "198.18.0.6"
+GUEST_MAC, _GATEWAY_MAC = "02:00:00:00:00:06", "02:00:00:00:00:05"
+# The kernel lets only root use ports below this.
+_PRIVILEGED = 1024
+_SMALLEST_BURST = 1 << 20
+_RULES = """
+table ip hutch {{
+    chain inward {{ type nat hook prerouting priority dstnat; iifname "eth0" dnat to {guest}; }}
+    chain outward {{ type nat hook postrouting priority srcnat; oifname "eth0" snat to {link}; }}
+    chain forward {{
+        type filter hook forward priority filter; policy drop;
+        iifname "eth0" accept
+        ip saddr {guest} ct state != invalid accept
+    }}
+    chain input {{
+        type filter hook input priority filter; policy drop;
+        iifname "{tap}" tcp sport < {privileged} accept
+        meta l4proto tcp reject with tcp reset
+    }}
+}}
+"""
+_SETTINGS = {"ipv4/ip_forward": 1, "netfilter/nf_conntrack_tcp_be_liberal": 1}
+
+
+def make(link_address: str, owner: int, bytes_per_second: int) -> None:
+    """In the machine's network namespace, with which it all goes."""
+    commands = [
+        f"tuntap add dev {NAME} mode tap user {owner} vnet_hdr",
+        f"link set {NAME} address {_GATEWAY_MAC} mtu {MTU} up",
+        f"address add {GATEWAY_ADDRESS}/30 dev {NAME}",
+        f"neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {NAME} nud permanent",
+    ]
+    programs.run("ip", "-batch", "-", input="\n".join(commands))
+    rules = _RULES.format(guest=GUEST_ADDRESS, link=link_address, tap=NAME, privileged=_PRIVILEGED)
+    programs.run("nft", "--file", "-", input=rules)
+    for name, value in _SETTINGS.items():
+        Path("/proc/sys/net", name).write_text(str(value))
+    burst = max(bytes_per_second // 100, _SMALLEST_BURST)
+    shaping = f"root tbf rate {bytes_per_second}bps burst {burst} limit {8 * burst}"
+    programs.run("tc", "-batch", "-", input="".join(f"qdisc add dev {end} {shaping}\n" for end in (NAME, "eth0")))

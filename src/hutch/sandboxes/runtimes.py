@@ -1,0 +1,58 @@
+"""The runtimes that this daemon has got ready. Any but the default is installed when it is first asked for."""
+
+import asyncio
+import os
+from collections import defaultdict
+from math import ceil
+
+from ..host.cache import Cache
+from ..host.config import Config, Limits
+from ..host.parts import Parts
+from ..images.catalog import Settings
+from ..models.fields import RuntimeName
+from ..runtimes.catalog import Installed, has_own_kernel, install, open_runtime
+from ..runtimes.interface import Runtime, Shape
+from .origin import Recipe
+
+_MOST_PROCESSORS = 32
+
+
+class Runtimes:
+    def __init__(self, default: Installed, cache: Cache, config: Config, parts: Parts) -> None:
+        self.default = default
+        self._cache, self._config, self._parts = cache, config, parts
+        self._ready = {default.name: self._adopt(default)}
+        self._installing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    @property
+    def parts_in_use(self) -> set[str]:
+        return {installed.key for installed in self._ready.values()}
+
+    async def ready(self, name: RuntimeName) -> Installed:
+        """Raises, with the reason, if it cannot work here."""
+        async with self._installing[name]:
+            if name not in self._ready:
+                installed = await asyncio.to_thread(install, name, self._cache, self._config)
+                with self._parts.holding(installed.key):
+                    self._ready[name] = await asyncio.to_thread(self._adopt, installed)
+        return self._ready[name]
+
+    def recipe(self, installed: Installed, rootfs: str, settings: Settings, limits: Limits) -> Recipe:
+        processors = min(ceil(limits.cpus), len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
+        return Recipe(
+            rootfs=rootfs,
+            kind=installed.name,
+            runtime=installed.key,
+            build=installed.build,
+            emulated=bool(installed.emulated),
+            shape=Shape(processors, limits.memory, limits.disk) if has_own_kernel(installed.name) else None,
+            settings=settings,
+        )
+
+    def of(self, recipe: Recipe) -> Runtime:
+        program = self._parts[recipe.runtime]
+        return open_runtime(recipe.kind, program, recipe.build, recipe.emulated, self._config.runtimes)
+
+    def _adopt(self, installed: Installed) -> Installed:
+        self._parts.adopt(installed.key, installed.program, immutable=has_own_kernel(installed.name))
+        return installed

@@ -1,0 +1,105 @@
+"""A microVM is not booted but restored, from a save of the first one like it, taken when its agent had answered."""
+
+import asyncio
+import errno
+import secrets
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..host.cache import content_key
+from ..models.errors import HostError, HutchError, disk_full
+from ..runtimes.microvm.memory import stack_layers
+from .channel import Channel
+from .freeze import Freeze
+from .machine import Machine
+from .origin import Guest, Origin, Recipe
+
+_MOST, _IDLE_SECONDS = 16, 86400
+
+
+@dataclass
+class _Template:
+    recipe: Recipe
+    state: Path
+    guest: Guest
+    users: int = 0
+    used_at: float = field(default_factory=time.monotonic)
+
+    async def remove_if_unused(self) -> None:
+        if not self.users:
+            await asyncio.to_thread(shutil.rmtree, self.state, ignore_errors=True)
+
+
+class Templates:
+    """They last for as long as the daemon, so none can be stale, and none needs to be flushed or checked.
+
+    Projects share none, since pages that guests share can tell one what another has read.
+    """
+
+    def __init__(self, directory: Path, boot: Callable[[str, Origin, bool], Awaitable[Machine]]) -> None:
+        self._directory, self._boot = directory, boot
+        self._all: dict[str, _Template] = {}
+        self._making: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.clear()
+
+    def clear(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    @asynccontextmanager
+    async def standing_in(self, project: str, origin: Origin, background: bool) -> AsyncIterator[Origin]:
+        """`origin`, but from a template if it would be a microVM's boot. One that fails is not used again."""
+        if origin.guest or not origin.recipe.shape or not (origin.edition or origin.recipe.volumes):
+            yield origin
+            return
+        recipe = origin.recipe.model_copy(update={"volumes": {}})
+        key = content_key(project, recipe.model_dump_json())
+        async with self._making[key]:
+            if key not in self._all:
+                self._all[key] = await self._make(project, Origin(origin.image, recipe, ""), background)
+            template = self._all[key]
+        template.users += 1
+        try:
+            yield replace(origin, state=template.state, guest=template.guest)
+        except HostError:
+            if self._all.get(key) is template:
+                del self._all[key]
+            raise
+        finally:
+            template.users, template.used_at = template.users - 1, time.monotonic()
+            if self._all.get(key) is not template:
+                await template.remove_if_unused()
+
+    async def keep_only(self, images: Container[str] | None = None) -> None:
+        """Those of these root file systems that were used last. Machines have their own links to what they need."""
+        newest = sorted(self._all.items(), key=lambda item: -item[1].used_at)
+        stale = [
+            self._all.pop(key)
+            for place, (key, each) in enumerate(newest)
+            if place >= _MOST
+            or time.monotonic() - each.used_at > _IDLE_SECONDS
+            or (images is not None and each.recipe.rootfs not in images)
+        ]
+        for each in stale:
+            await each.remove_if_unused()
+
+    async def _make(self, project: str, origin: Origin, background: bool) -> _Template:
+        await self.keep_only()
+        machine, state = await self._boot(project, origin, background), self._directory / secrets.token_hex(6)
+        try:
+            state.mkdir(mode=0o700, parents=True)
+            guest = await Freeze(machine, Channel(machine.port)).save(state, gently=False)
+            machine.kill()
+            await asyncio.to_thread(stack_layers, state)
+        except (OSError, HutchError) as error:
+            shutil.rmtree(state, ignore_errors=True)
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise disk_full() from error
+            raise HostError(f"The sandbox did not start: {error}\n{machine.read_console()}".strip()) from error
+        finally:
+            await machine.destroy()
+        return _Template(origin.recipe, state, guest)

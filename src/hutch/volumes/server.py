@@ -1,0 +1,46 @@
+"""`python -m hutch.volumes.server`: serves one volume to one microVM, in the protocol of FUSE.
+
+A guest never gets the volume's blocks: the host's kernel would later mount what a hostile one had written, and a guest
+restored from a snapshot would write to them as they used to be.
+"""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+import sys
+from pathlib import Path
+
+from ..guest import libc
+from ..guest.linux.volumes import LONGEST_MESSAGE, receive
+from ..host import namespaces
+from .fuse_requests import answer
+from .inodes import Inodes
+
+# CHOWN, DAC_OVERRIDE, DAC_READ_SEARCH, FOWNER and FSETID.
+_CAPABILITIES, _CAPABILITY_VERSION = 0b11111, 0x2008_0522
+
+
+def main(listening: str, directory: str, access: str, *entrances: str) -> None:
+    for entrance in entrances:
+        Path(entrance).write_text("0")
+    listener, own_files = socket.socket(fileno=int(listening)), os.open("/proc/self/fd", os.O_PATH)
+    _confine(Path(directory), read_only=access == "ro")
+    inodes, buffer = Inodes(own_files), memoryview(bytearray(LONGEST_MESSAGE))
+    while True:
+        with listener.accept()[0] as guest, contextlib.suppress(OSError, struct.error):
+            guest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while True:
+                guest.sendall(answer(inodes, receive(guest, buffer)))
+
+
+def _confine(directory: Path, read_only: bool) -> None:
+    namespaces.bind(directory, directory, writable=not read_only)
+    namespaces.pivot_root(directory)
+    os.umask(0)
+    kept = ctypes.create_string_buffer(struct.pack("6I", _CAPABILITIES, _CAPABILITIES, 0, 0, 0, 0))
+    libc.call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), kept)
+
+
+main(*sys.argv[1:])
