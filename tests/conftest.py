@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 from hypothesis import settings
+from support import runtime
 from support.daemon import Daemon
 from support.disks import small_disk
 from support.world import World
@@ -10,6 +11,17 @@ from hutch import Sandbox
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        limit = item.get_closest_marker("timeout")
+        seconds = limit.args[0] if limit else float(item.config.getini("timeout"))
+        item.add_marker(pytest.mark.timeout(seconds * runtime.PATIENCE), append=False)
+        if (exception := item.get_closest_marker("gvisor_only")) and runtime.MICROVM:
+            item.add_marker(pytest.mark.skip(reason=f"see {exception.args[0]!r} in docs/runtimes.md"))
+        if item.get_closest_marker("microvm_only") and not runtime.MICROVM:
+            item.add_marker(pytest.mark.skip(reason="it is about microVMs"))
 
 
 @pytest.fixture(scope="session")

@@ -183,7 +183,7 @@ def test_an_idle_sandbox_uses_no_cpu_and_a_sleeping_one_still_wakes(daemon):
         ({"env": {"A=B": "c"}}, "must not contain '='"),
         ({"env": {"A": "b\0"}}, "NUL"),
         ({"tags": {"a": "b\n"}}, "printable"),
-        ({"runtime": "firecracker"}, "only runtime is 'gvisor'"),
+        ({"runtime": "docker"}, "'gvisor', 'firecracker' or 'qemu'"),
         ({"network": "open"}, "network"),
         ({"memroy": "1G"}, "did you mean 'memory'"),
     ],

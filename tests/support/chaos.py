@@ -132,7 +132,10 @@ class Chaos:
     def _kill_sandbox(self, chance):
         machines = [each for each in self._daemon.manifests().values() if each["instance"] and each["project"]]
         for machine in chance.sample(machines, min(len(machines), 2)):
-            with contextlib.suppress(ProcessLookupError), contextlib.closing(HostProcess(**machine["instance"])) as its:
+            with (
+                contextlib.suppress(ProcessLookupError),
+                contextlib.closing(HostProcess(machine["instance"]["pid"], machine["instance"]["started"])) as its,
+            ):
                 its.signal(signal.SIGKILL)
 
     def _fill_disk(self, chance):

@@ -1,10 +1,12 @@
 """A real daemon in a home of its own, and the checks that it leaves nothing behind."""
 
+import contextlib
 import json
 import os
 import select
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -16,13 +18,16 @@ import httpx
 from hutch.home import Home
 from hutch.host import kernel
 from hutch.host.programs import PATH
+from hutch.network.hub import Link
+
+from . import runtime
 
 HUTCH = str(Path(sys.executable).with_name("hutch"))
 
 
 def eventually(condition, seconds=15):
     """Returns the first true result."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds * runtime.PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
         time.sleep(0.02)
@@ -36,13 +41,17 @@ class Daemon:
         self.prefix = world.prefix("host") if world else []
         if not world:
             config += '\n[network]\ndefault = "none"\nresolvers = ["127.0.0.1:9"]\n'
+        if "[runtimes]" not in config:
+            config += f'\n[runtimes]\ndefault = "{runtime.NAME}"\n'
         self.home = Path(tempfile.mkdtemp(prefix="hutch-", dir=parent or "/var/tmp"))
         (self.home / "hutch.toml").write_text(config)
         self.env = {"PATH": PATH, "HUTCH_HOME": str(self.home), "HUTCH_PORT": "0", "HOST_ONLY": "not for guests"}
         if "HUTCH_CACHE" in os.environ:
             self.env["HUTCH_CACHE"] = os.environ["HUTCH_CACHE"]
         self.http = httpx.Client(
-            transport=httpx.HTTPTransport(uds=str(self.home / "hutch.sock")), base_url="http://hutch/api/v1", timeout=60
+            transport=httpx.HTTPTransport(uds=str(self.home / "hutch.sock")),
+            base_url="http://hutch/api/v1",
+            timeout=60 * runtime.PATIENCE,
         )
         self._cgroup_parents = set()
 
@@ -86,10 +95,13 @@ class Daemon:
         return found
 
     def manifest_of(self, sandbox):
-        """Found by the address that the guest has."""
-        address = sandbox.run("hostname -I").stdout.split()[0].split(".")
-        slot = int(address[2]) * 256 + int(address[3]) - 1
-        return next(manifest for manifest in self.manifests().values() if manifest["link"]["slot"] == slot)
+        with contextlib.closing(sqlite3.connect(self.home / "hutch.db")) as database:
+            (machine,) = database.execute("SELECT machine FROM sandboxes WHERE id = ?", [sandbox.id]).fetchone()
+        return self.manifests()[machine]
+
+    def address_of(self, sandbox):
+        """As the hub knows it."""
+        return Link(**self.manifest_of(sandbox)["link"]).guest_address
 
     def pool_pids(self):
         unused = {path.parent.name for path in self.home.glob("machines/*/unused")}
@@ -164,7 +176,9 @@ class Daemon:
             expected = sum(pool["ready"] for pool in pools) + self.status()["spares"]
             children = " ".join(map(_read, Path(f"/proc/{self.status()['pid']}/task").glob("*/children"))).split()
             zombies = [pid for pid in children if ") Z " in _read(Path(f"/proc/{pid}/stat"))]
-            found = {name: count for name, count in self.holdings().items() if count != expected}
+            with_disks = sum(not manifest["recipe"]["shape"] for manifest in self.manifests().values())
+            counts = self.holdings().items()
+            found = {name: count for name, count in counts if count != (with_disks if name == "disks" else expected)}
             return found | {name: left for name, left in {"zombies": zombies, "files": self.debris()}.items() if left}
 
         try:

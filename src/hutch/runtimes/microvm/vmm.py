@@ -13,7 +13,7 @@ from .jail import Jail
 KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 oops=panic pci=off i8042.noaux i8042.nomux i8042.dumbkbd cryptomgr.notests "
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 sysctl.kernel.hung_task_timeout_secs=0 tsc=nowatchdog "
-    "no_timer_check audit=0 transparent_hugepage=madvise cgroup_favordynmods=1"
+    "no_timer_check initcall_blacklist=cmos_init audit=0 transparent_hugepage=madvise cgroup_favordynmods=1"
 )
 
 

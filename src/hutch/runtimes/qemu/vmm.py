@@ -25,7 +25,7 @@ _BARE = [
     *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
     *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
 ]
-_MACHINE = "microvm,acpi=on,pcie=off,usb=off,rtc=off,mem-merge=off,dump-guest-core=off,suppress-vmdesc=on"
+_MACHINE = "microvm,acpi=on,pcie=off,usb=off,rtc=on,mem-merge=off,dump-guest-core=off,suppress-vmdesc=on"
 _KVM = ["-accel", "kvm", "-cpu", "host,vmx=off,svm=off"]
 _EMULATED = ["-accel", "tcg,thread=multi,tb-size=128", "-cpu", "max,la57=off,svm=off"]
 # No real processor runs an emulated guest's code, so its defences against one would only cost time.
