@@ -79,6 +79,6 @@ def sandbox(daemon):
 
 @pytest.fixture
 def small_host_disk(tmp_path):
-    """It has about 850M left once a home has its own copy of the base image."""
-    with small_disk(tmp_path, "1300M") as mount:
+    """It has about 850M left once a home has its own copy of the base image, and any template."""
+    with small_disk(tmp_path, "1700M" if runtime.MICROVM else "1300M") as mount:
         yield mount

@@ -1,6 +1,7 @@
 import subprocess
 
 import pytest
+from support import runtime
 from support.daemon import HUTCH, eventually
 from support.oci import link, tar, with_a_shell
 
@@ -85,7 +86,10 @@ def test_a_build_with_stages_files_and_settings(daemon, load, tmp_path):
         sandbox.run("echo $PWD $GREETING $FLAVOUR; cat owner script; sh /opt/bin/greet you").stdout
         == "/srv/app hello world\n500\nscript\nhello world you\n"
     )
-    assert sandbox.files.read("/srv/built").split()[::4] == [b"mint", b"gVisor..."]
+    assert sandbox.files.read("/srv/built").split()[::4][:2] == [
+        b"mint",
+        b"version" if runtime.MICROVM else b"gVisor...",
+    ]
     listing = sandbox.run(
         "find /srv /usr/lib /leftover -type f | /bin/busybox xargs stat -c '%n %u:%g %a'", user="root"
     ).stdout

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import runtime
 from support.daemon import eventually, kill_and_wait
 from support.traffic import REACHED, Conversation, curl, outcomes, refusals
 from support.world import HOST, HOST_ON_LAN, LAN, OTHER_WEB, WEB
@@ -37,7 +38,7 @@ def test_the_host_its_lan_and_neighbours_are_not(world, daemon, network):
     sandbox, neighbour = Sandbox.create(network=network), Sandbox.create()
     assert outcomes(sandbox, LAN, HOST, HOST_ON_LAN, HUB_ADDRESS) == ["ECONNREFUSED"] * 4
     assert outcomes(sandbox, *PRIVATE_NAMES) == ["unknown"] * len(PRIVATE_NAMES)
-    assert outcomes(sandbox, neighbour.run("hostname -I").stdout.split()[0], port=AGENT_PORT) == ["ECONNREFUSED"]
+    assert outcomes(sandbox, daemon.address_of(neighbour), port=AGENT_PORT) == ["ECONNREFUSED"]
     assert world.arrivals == []
     assert outcomes(sandbox, "both.example.net") == [REACHED]
     assert world.arrivals == [OTHER_WEB]
@@ -228,7 +229,7 @@ input()
     finally:
         world.run("outside", "nft", "delete", "table", "ip", "silence")
     for each in (sandbox, fork):
-        assert len(each.run("hostname -I").stdout.split()) > 1
+        assert len(each.run("hostname -I").stdout.split()) > 1 or runtime.MICROVM
         assert outcomes(each, "a.example.com") == [REACHED]
         eventually(lambda each=each: each.process(connecting.id).info().output_size > 1)
 

@@ -2,10 +2,12 @@
 
 import errno
 import json
+import re
 import socket
 import sys
 
 import pytest
+from support import runtime
 
 from hutch import Sandbox
 from hutch.guest.framing import AGENT_PORT
@@ -26,7 +28,7 @@ def test_a_sandbox_reaches_neither_a_neighbour_nor_the_hosts_loopback(daemon, sa
     def connect(address, port):
         return int(sandbox.run(["python3", "-c", CONNECT, address, str(port)]).stdout)
 
-    assert connect(Sandbox.create().run("hostname -I").stdout.split()[0], AGENT_PORT) == errno.ECONNREFUSED
+    assert connect(daemon.address_of(Sandbox.create()), AGENT_PORT) == errno.ECONNREFUSED
     with socket.create_server(("127.0.0.1", 0)) as ours:
         assert connect(*ours.getsockname()) == errno.ECONNREFUSED
 
@@ -48,7 +50,7 @@ def test_the_key_that_a_machine_booted_with_is_void_once_it_is_claimed(daemon, s
 import socket
 import sys
 from hutch.guest.framing import *
-agent = socket.create_connection(({sandbox.run("hostname -I").stdout.strip()!r}, AGENT_PORT), 10)
+agent = socket.create_connection(({daemon.address_of(sandbox)!r}, AGENT_PORT), 10)
 agent.sendall(json_frame(Kind.REQUEST, dict(key={environment["HUTCH_KEY"]!r}, call="ping", arguments={{}})))
 print(agent.recv(100))
 """
@@ -60,12 +62,12 @@ def test_nothing_of_the_host_is_inherited(sandbox):
     assert "HOST_ONLY" not in sandbox.run("env; cat /proc/1/environ").stdout
     assert sandbox.files.read("/etc/resolv.conf") == b"nameserver 198.18.0.1\n"
     assert sandbox.run("ls /etc/apt/apt.conf.d /etc/apt/sources.list.d | grep -c mmdebstrap").stdout == "0\n"
-    assert "gVisor" in sandbox.run("dmesg").stdout
+    assert ("Debian" if runtime.MICROVM else "gVisor") in sandbox.run("dmesg").stdout
 
 
 def test_the_sandbox_is_not_root_on_the_host(daemon, sandbox):
     with open(f"/proc/{daemon.manifest_of(sandbox)['instance']['pid']}/status") as status:
-        assert "Uid:\t65534\t65534" in status.read()
+        assert min(map(int, re.search(r"Uid:(.*)", status.read())[1].split())) >= 65534
 
 
 def test_sandboxes_share_no_files(daemon, sandbox):

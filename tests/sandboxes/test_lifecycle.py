@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually, kill_and_wait
 
 from hutch import ConflictError, InvalidError, NotFoundError, NotRunningError, Sandbox
@@ -137,18 +138,20 @@ def test_the_base_image_has_its_tools(sandbox):
 @pytest.mark.parametrize("from_inside", [False, True])
 def test_a_sandbox_that_dies_is_failed_with_its_reason_and_console(daemon, from_inside):
     sandbox = Sandbox.create(name="fragile")
+    sandbox.run("echo first words >/proc/1/fd/2; sleep .2")
     if from_inside:
         with pytest.raises(NotRunningError, match="has failed"):
-            sandbox.run("echo last words >/proc/1/fd/2; kill -9 1; sleep 60")
+            sandbox.run(f"echo last words >/proc/1/fd/2; {runtime.SUICIDE}; sleep 60")
     else:
         kill_and_wait(daemon.manifest_of(sandbox)["instance"]["pid"], signal.SIGKILL)
     eventually(lambda: sandbox.info().state == "failed", seconds=1)
     info = sandbox.info()
-    assert "signal 9" in info.reason
-    assert "hutch-agent: ready" in info.console
+    panicked = from_inside and runtime.MICROVM
+    assert ("kernel stopped" if panicked else "signal 9") in info.reason
+    assert ("Kernel panic" in info.console) == panicked
     assert ("last words" in info.console) == from_inside
     assert sandbox.history()[-1].type == "failed"
-    assert "hutch-agent: ready" in daemon.cli("logs", "fragile").stdout
+    assert "first words" in daemon.cli("logs", "fragile").stdout
     daemon.assert_holds_only_its_pool()
     assert Sandbox.get_or_create("fragile").id != sandbox.id
     assert (sandbox.info().state, sandbox.info().reason) == ("destroyed", info.reason)
@@ -195,6 +198,7 @@ def test_bad_options_are_refused_and_create_nothing(daemon, options, complaint):
 
 
 @pytest.mark.soak
+@pytest.mark.gvisor_only("Runtime faults")
 def test_a_runtime_that_keeps_hanging_is_given_a_rest(own_daemon, tmp_path):
     (hanging := tmp_path / "runsc").write_text(
         '#!/bin/sh\n[ "$1" = --version ] && exec echo 20990101\nexec sleep 600\n'
@@ -210,6 +214,7 @@ def test_a_runtime_that_keeps_hanging_is_given_a_rest(own_daemon, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.gvisor_only("Runtime faults")
 def test_a_create_that_fails_leaves_nothing(own_daemon, tmp_path):
     broken = tmp_path / "runsc"
     broken.write_text('#!/bin/sh\n[ "$1" = --version ] && exec echo 20990101\nsleep 600 &\necho no luck >&2; exit 3\n')

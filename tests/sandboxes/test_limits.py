@@ -4,6 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 
 from hutch import ConflictError, FileError, HostFullError, NotRunningError, Sandbox
@@ -38,7 +39,8 @@ def test_a_process_that_eats_all_memory_is_killed_and_the_sandbox_survives(daemo
     assert sandbox.files.read("kept") == b"precious"
     assert bystander.info().exit_code is None
     assert sandbox.run("python3 -c 'x = b\"x\" * (150 << 20)'").exit_code == 0
-    assert sandbox.run("grep MemTotal /proc/meminfo").stdout.split()[1] == str(256 << 10)
+    total = int(sandbox.run("grep MemTotal /proc/meminfo").stdout.split()[1]) >> 10
+    assert 256 <= total <= 256 + 128 * runtime.MICROVM
     kills = [event.message for event in sandbox.history() if event.type == "oom"]
     assert len(kills) == 3
     assert "'python3'" in kills[0] and "256M" in kills[0]
@@ -53,6 +55,7 @@ def test_files_larger_than_memory_kill_nothing(daemon):
 
 
 @pytest.mark.slow
+@pytest.mark.gvisor_only("Memory")
 def test_memory_that_no_kill_can_free_fails_the_sandbox(daemon):
     sandbox = Sandbox.create(memory="128M")
     with pytest.raises(NotRunningError, match="out of memory"):
@@ -138,7 +141,9 @@ def test_under_a_fork_bomb_or_a_hog_all_still_answers(daemon, load):
 def test_a_timeout_ends_a_fork_bomb(daemon):
     sandbox = Sandbox.create(processes=128)
     assert sandbox.run("bomb() { while :; do bomb & done; }; bomb", timeout=2).timed_out
-    assert sandbox.run("ps -e --no-headers -o comm").stdout.split() == ["hutch-agent", "ps"]
+    assert sandbox.run(
+        "ps -N --ppid 2 -p 2 --no-headers -o comm" if runtime.MICROVM else "ps -e --no-headers -o comm"
+    ).stdout.split() == ["hutch-agent", "ps"]
 
 
 @pytest.mark.slow

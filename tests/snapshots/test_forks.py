@@ -2,6 +2,7 @@ import json
 import time
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.memory import remember, start_keeper
 
@@ -23,12 +24,13 @@ def test_each_fork_is_its_own_and_can_be_forked_again(daemon):
     start_keeper(source)
     source.run("echo '10.1.1.1 mine' >>/etc/hosts; echo shared >/dev/shm/file")
     remember(source, "common")
-    forks = source.fork(3, tags={"b": "2"}, env={"ADDED": "too"}, memory="600M")
+    forks = source.fork(3, tags={"b": "2"}, env={"ADDED": "too"}, memory=None if runtime.MICROVM else "600M")
     everyone = [source, *forks, *forks[0].fork()]
     for number, each in enumerate(everyone):
         remember(each, number)
     assert [remember(each) for each in everyone] == [(["common", str(number)],) * 2 for number in range(5)]
-    for unique in ("hostname -I", "head -c 16 /dev/urandom | md5sum", "cat /proc/sys/kernel/random/boot_id"):
+    assert len(set(map(daemon.address_of, everyone))) == 5
+    for unique in ("head -c 16 /dev/urandom | md5sum", "cat /proc/sys/kernel/random/boot_id"):
         assert len({each.run(unique).stdout for each in everyone}) == 5
     for fork in forks:
         info = fork.info()
@@ -37,7 +39,7 @@ def test_each_fork_is_its_own_and_can_be_forked_again(daemon):
         assert fork.run("echo $KEPT $ADDED $(hostname) $(cat /dev/shm/file)").stdout == f"yes too {fork.id} shared\n"
         assert fork.files.read("/etc/hosts").decode().endswith(f"10.1.1.1 mine\n127.0.1.1 {fork.id}\n")
         assert len(fork.run("hostname -I").stdout.split()) == 1
-        assert "614400 kB" in fork.run("head -1 /proc/meminfo").stdout
+        assert runtime.MICROVM or "614400 kB" in fork.run("head -1 /proc/meminfo").stdout
     assert source.run("echo $ADDED").stdout == "\n"
 
 

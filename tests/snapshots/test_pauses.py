@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.memory import remember, start_keeper
 
@@ -162,7 +163,7 @@ def test_a_ttl_that_destroys_does_so_while_paused(daemon):
 def test_a_damaged_pause_is_named_and_a_restore_is_the_way_out(daemon, sandbox):
     snapshot = sandbox.snapshot()
     sandbox.pause()
-    (pages,) = [path for path in daemon.home.glob("snapshots/*/pages.img") if path.parent.name != snapshot.id]
+    (pages,) = [path for path in daemon.home.glob(f"snapshots/*/{runtime.SAVED}") if path.parent.name != snapshot.id]
     pages.write_bytes(b"")
     with pytest.raises(DamagedError, match=f"saved state of sandbox {sandbox.id}"):
         sandbox.resume()

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.memory import remember, start_keeper
 
@@ -149,7 +150,7 @@ def test_a_wedged_sandbox_is_restored_by_discarding_its_state_and_destroyed_at_o
 def test_a_failed_or_a_paused_sandbox_is_restored_to_running(sandbox):
     remember(sandbox, "kept")
     snapshot = sandbox.snapshot()
-    sandbox.start("sleep .1; kill -9 1")
+    sandbox.start(f"sleep .1; {runtime.SUICIDE}")
     eventually(lambda: sandbox.info().state == "failed")
     info = sandbox.restore(snapshot)
     assert (info.state, info.reason, remember(sandbox, "more")[0]) == ("running", None, ["kept", "more"])

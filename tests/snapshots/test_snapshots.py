@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.memory import remember, start_keeper
 
@@ -45,7 +46,7 @@ def test_names_tags_and_sizes(daemon, sandbox):
     first = sandbox.snapshot("first", tags={"kind": "a"})
     sandbox.run("head -c 20M /dev/urandom >big")
     second = sandbox.snapshot(tags={"kind": "b"})
-    assert 19 << 20 < second.last_seen.size - first.last_seen.size < 25 << 20
+    assert 19 << 20 < second.last_seen.size - first.last_seen.size < (70 if runtime.MICROVM else 25) << 20
     assert second.last_seen.size == sum(f.stat().st_size for f in (daemon.home / "snapshots" / second.id).iterdir())
     assert Snapshot.get("first").id == Snapshot.get(first.id[:6]).id == first.id
     assert [each.id for each in Snapshot.list()] == [second.id, first.id]
@@ -88,11 +89,12 @@ def test_a_destroyed_sandbox_has_nothing_to_save(sandbox):
 
 
 def test_the_quota_refuses_new_snapshots_and_keeps_the_old(own_daemon):
-    daemon = own_daemon('[pool]\nsize = 0\n[snapshots]\nquota = "30M"\n')
+    quota = "220M" if runtime.MICROVM else "30M"
+    daemon = own_daemon(f'[pool]\nsize = 0\n[snapshots]\nquota = "{quota}"\n')
     sandbox = Sandbox.create()
     first = sandbox.snapshot()
     sandbox.run("head -c 20M /dev/urandom >big")
-    with pytest.raises(QuotaError, match="quota of 30M"):
+    with pytest.raises(QuotaError, match=f"quota of {quota}"):
         sandbox.snapshot()
     assert ([each.id for each in Snapshot.list()], daemon.debris()) == ([first.id], [])
     sandbox.pause()
@@ -107,7 +109,9 @@ def test_a_damaged_snapshot_is_named_and_changes_nothing(daemon, sandbox, damage
     file = max((daemon.home / "snapshots" / snapshot.id).iterdir(), key=lambda file: file.stat().st_size)
     content = bytearray(file.read_bytes())
     content[len(content) // 2] ^= 1
-    file.unlink() if damage == "missing" else file.write_bytes(content if damage == "flipped" else content[:4096])
+    file.unlink()  # Other snapshots may have links to it.
+    if damage != "missing":
+        file.write_bytes(content if damage == "flipped" else content[:4096])
     remember(sandbox, "later")
     for use in (lambda: Sandbox.create(snapshot="hurt"), snapshot.fork, lambda: sandbox.restore("hurt")):
         with pytest.raises(DamagedError, match=f"Snapshot hurt is damaged.*{file.name}"):
@@ -136,7 +140,7 @@ def test_a_full_host_disk_leaves_the_source_usable_and_no_debris(small_host_disk
                 fill()
             saving = threads.submit(action)
             if when == "during":
-                while not list(daemon.home.glob("snapshots/*/pages.img")):
+                while not list(daemon.home.glob(f"snapshots/*/{runtime.SAVED}")):
                     assert not saving.done()
                 fill()
             with pytest.raises(HostFullError, match="disk"):
@@ -199,7 +203,7 @@ def test_a_disk_that_is_full_of_random_data_is_saved_and_restored(daemon):
     sandbox = Sandbox.create(disk="300M", memory="128M")
     assert "No space left" in sandbox.run("cat /dev/urandom >fill").stderr
     digest = sandbox.run("md5sum fill").stdout
-    with pytest.raises(ConflictError, match="disk in use"):
+    with pytest.raises(ConflictError, match=r"disk (in use|that it booted with)"):
         sandbox.fork(disk="100M")
     snapshot = sandbox.snapshot()
     sandbox.pause()
@@ -225,7 +229,7 @@ def test_saving_a_sandbox_near_its_memory_limit_kills_nothing_and_keeps_the_limi
     time.sleep(1)
     assert holder.info().exit_code is None
     assert sandbox.run(["python3", "-c", "kept = [b'x' * (1 << 20) for _ in range(700)]"]).oom_killed
-    with pytest.raises(ConflictError, match="memory in use"):
+    with pytest.raises(ConflictError, match=r"memory (in use|that it booted with)"):
         snapshot.fork(memory="128M")
 
 
@@ -244,7 +248,7 @@ def test_paging_misses_no_snapshot_that_took_long(daemon, sandbox):
     sandbox.run("head -c 150M /dev/urandom >/dev/shm/big")
     with ThreadPoolExecutor() as threads:
         slow = threads.submit(sandbox.snapshot)
-        eventually(lambda: list(daemon.home.glob("snapshots/*/pages.img")))
+        eventually(lambda: list(daemon.home.glob(f"snapshots/*/{runtime.SAVED}")))
         expected = [other.snapshot().id, slow.result().id]
     first = daemon.http.get("/snapshots", params={"limit": 1}).json()
     second = daemon.http.get("/snapshots", params={"cursor": first["next_cursor"]}).json()
@@ -298,6 +302,7 @@ def test_a_snapshots_pool_outlives_the_daemon_and_ends_with_the_snapshot(daemon,
     assert [pool.image for pool in Pools().list()] == ["base"]
 
 
+@pytest.mark.gvisor_only("Runtime faults")
 def test_snapshots_outlive_an_upgrade_of_the_runtime(own_daemon, tmp_path):
     daemon = own_daemon()
     paused, running = Sandbox.create(), Sandbox.create()
@@ -334,7 +339,7 @@ def test_snapshots_outlive_an_upgrade_of_the_runtime(own_daemon, tmp_path):
 
 
 def test_a_sandbox_that_dies_between_snapshots_leaves_no_debris(daemon, sandbox):
-    sandbox.start("sleep .2; kill -9 1")
+    sandbox.start(f"sleep .2; {runtime.SUICIDE}")
     for _ in range(20):
         try:
             sandbox.snapshot()

@@ -6,3 +6,7 @@ NAME = os.environ.get("HUTCH_TEST_RUNTIME", "gvisor")
 MICROVM = NAME != "gvisor"
 # How many times as long the tests wait for anything, since a guest, or the whole host, may be emulated.
 PATIENCE = int(os.environ.get("HUTCH_TEST_PATIENCE", 4 if MICROVM else 1))
+# A command by which root ends its own sandbox. Linux lets nothing inside kill PID 1.
+SUICIDE = "echo c >/proc/sysrq-trigger" if MICROVM else "kill -9 1"
+# A file that every snapshot of memory has.
+SAVED = "state" if MICROVM else "pages.img"

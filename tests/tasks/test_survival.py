@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support import runtime
 from support.daemon import eventually, kill_and_wait
 from support.forge import commit
 from support.tasks import GATE, events, let_go, lose, outcome, output, run, sandbox_of, submit, until_output
@@ -146,7 +147,7 @@ def test_a_pause_that_cannot_be_resumed_is_a_loss_and_a_pause_is_no_hang(daemon_
     assert daemon.cli("shutdown").returncode == 0
     with contextlib.closing(sqlite3.connect(daemon.home / "hutch.db")) as database:
         (saved,) = database.execute("SELECT paused_in FROM sandboxes WHERE id = ?", [sandbox]).fetchone()
-    os.truncate(next(daemon.home.glob(f"snapshots/{saved}/**/pages.img")), 10)
+    os.truncate(next(daemon.home.glob(f"snapshots/{saved}/**/{runtime.SAVED}")), 10)
     time.sleep(5)
     daemon.start()
     assert "goes on from" in eventually(lambda: events(damaged, "resumed"))[0]

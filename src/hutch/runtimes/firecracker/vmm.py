@@ -77,12 +77,12 @@ class Firecracker(Vmm):
     async def resume(self) -> None:
         await self._call("PATCH", "vm", {"state": "Resumed"})
 
-    async def save_devices(self) -> None:
+    async def save_devices(self, whole: bool) -> None:
         """The pages that it writes join any that an earlier, failed save has left."""
         paths = {"snapshot_path": f"/{STATE}", "mem_file_path": f"/{_CHANGES}"}
-        await self._call("PUT", "snapshot/create", {"snapshot_type": "Diff", **paths})
+        await self._call("PUT", "snapshot/create", {"snapshot_type": "Full" if whole else "Diff", **paths})
 
-    def save_memory(self) -> None:
+    def save_memory(self, whole: bool) -> None:
         with jail.opened(self._pid, _CHANGES, os.O_RDWR) as changes:
             memory.add_layer(self._plan.directory, changes, self._plan.ram, extents(changes))
             os.ftruncate(changes, 0)

@@ -36,12 +36,13 @@ class MicroVmInstance(ProcessInstance):
 
     async def save(self, into: Path, seconds: float, end_connections: Callable[[], Awaitable[None]] | None) -> None:
         """It keeps its connections. The agent of a guest that is restored ends them."""
+        whole = not await asyncio.to_thread(memory.can_build_on, self._directory)
         (self._directory / _PAUSED).touch()
         try:
             async with self._in_time(seconds):
                 await self._vmm.pause()
-                await self._vmm.save_devices()
-            await asyncio.to_thread(self._write, into)
+                await self._vmm.save_devices(whole)
+            await asyncio.to_thread(self._write, into, whole)
         finally:
             await self._resume()
         await asyncio.to_thread(memory.hand_over, self._directory, memory.ram_for(self._shape.memory), into)
@@ -60,10 +61,12 @@ class MicroVmInstance(ProcessInstance):
             return f"{self._vmm.title} was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"{self._vmm.title} exited with code {code}"
 
-    def _write(self, into: Path) -> None:
+    def _write(self, into: Path, whole: bool) -> None:
         with jail.opened(self._process.pid, jail.STATE, os.O_RDONLY) as state:
             (into / jail.STATE).write_bytes(os.read(state, _LARGEST_STATE))
-        self._vmm.save_memory()
+        self._vmm.save_memory(whole)
+        if whole:
+            memory.keep_the_last(self._directory)
         disk.save(self._directory, self._shape.disk, into)
 
     async def _resume(self) -> None:

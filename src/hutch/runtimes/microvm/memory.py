@@ -12,10 +12,12 @@ import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
+from ...host.checksums import checksum
 from . import layers
 
 STACKED = "memory"
-_LAYER, _DRAFT = "memory-{:09}", "new-layer"
+# With its number and its checksum.
+_LAYER, _DRAFT = "memory-{:09}-{}", "new-layer"
 _MOST_LAYERS = 16
 # For the guest's kernel and agent, which do not count against the limit. The kernel's part grows with the whole.
 _RESERVE, _SHARE_FOR_PAGE_TABLES = 128 << 20, 48
@@ -66,10 +68,23 @@ def add_layer(directory: Path, source: int, size: int, ranges: Iterable[layers.R
     """All or nothing."""
     try:
         layers.write(directory / _DRAFT, source, size, ranges, base)
-        last = max((int(layer.name.partition("-")[2]) for layer in _layers(directory)), default=-1)
-        (directory / _DRAFT).rename(directory / _LAYER.format(last + 1))
+        last = max((int(layer.name.split("-")[1]) for layer in _layers(directory)), default=-1)
+        (directory / _DRAFT).rename(directory / _LAYER.format(last + 1, checksum(directory / _DRAFT)))
     finally:
         (directory / _DRAFT).unlink(missing_ok=True)
+
+
+def can_build_on(directory: Path) -> bool:
+    """False if a layer has been damaged, which every later save would inherit. The next must then have all pages."""
+    try:
+        return all(layer.name.endswith(checksum(layer)) for layer in _layers(directory))
+    except OSError:
+        return False
+
+
+def keep_the_last(directory: Path) -> None:
+    for layer in _layers(directory)[:-1]:
+        layer.unlink()
 
 
 def hand_over(directory: Path, size: int, into: Path) -> None:

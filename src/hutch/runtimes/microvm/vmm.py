@@ -64,8 +64,8 @@ class Vmm(ABC):
         """Also if it is not paused."""
 
     @abstractmethod
-    async def save_devices(self) -> None: ...
+    async def save_devices(self, whole: bool) -> None: ...
 
     @abstractmethod
-    def save_memory(self) -> None:
-        """After `save_devices`: adds a layer with at least what has changed since the last."""
+    def save_memory(self, whole: bool) -> None:
+        """After `save_devices`: adds a layer with the `whole`, or at least what has changed since the last."""

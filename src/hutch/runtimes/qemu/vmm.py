@@ -81,13 +81,15 @@ class Qemu(Vmm):
     async def resume(self) -> None:
         await self._execute("cont")
 
-    async def save_devices(self) -> None:
+    async def save_devices(self, whole: bool) -> None:
         """Despite its name, the command needs no Xen. It alone leaves the memory out."""
         await self._execute("xen-save-devices-state", filename=f"/{STATE}", live=False)
 
-    def save_memory(self) -> None:
+    def save_memory(self, whole: bool) -> None:
         with self._pages.changes((self._plan.directory / _backing(self._plan)).stat().st_ino) as (source, base, ranges):
-            memory.add_layer(self._plan.directory, source, self._plan.ram, ranges, base)
+            memory.add_layer(
+                self._plan.directory, source, self._plan.ram, [(0, self._plan.ram)] if whole else ranges, base
+            )
 
     async def _execute(self, command: str, **arguments: object) -> None:
         client = qmp.QMPClient()
