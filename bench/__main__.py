@@ -4,15 +4,16 @@ import platform
 import tempfile
 from pathlib import Path
 
+from hutch.cli.arguments import RUNTIMES
 from hutch.home import Home, cache_directory
 from hutch.host.cache import Cache
 from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import egress, footprint, reach, snapshots, starts, tasks, transfers
+from . import clones, egress, footprint, reach, snapshots, starts, tasks, transfers
 from .baselines import PlainGvisor
-from .daemon import running_daemon
+from .daemon import running_daemon, status
 
 ROWS = {
     1: starts.warm_start,
@@ -29,27 +30,33 @@ ROWS = {
     12: egress.download,
     13: tasks.one_command,
     14: tasks.restart,
+    17: clones.restores,
     -1: tasks.large,
     0: reach.ports_and_volumes,
 }
 
 parser = argparse.ArgumentParser("scripts/bench")
 parser.add_argument(
-    "rows", nargs="*", type=int, metavar="ROW", help="1 to 14; 0 is ports and volumes, -1 large tasks; default: all"
+    "rows", nargs="*", type=int, metavar="ROW", help="1 to 14; 17 is clones, 0 ports and volumes, -1 large tasks"
 )
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
+parser.add_argument("--runtime", choices=RUNTIMES, default="gvisor", help="for Hutch; the baselines stay on runsc")
 parser.add_argument("--tcp", action="store_true", help="reach the daemon over TCP with a token, not its socket")
 parser.add_argument(
     "--guarded", action="store_true", help="give the sandboxes of rows 1 to 4 an allow-list and a secret"
 )
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are -1 to 14")
+    parser.error("the rows are -1 to 14, and 17")
 
 cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
 runsc, build = find_runsc(cache, setup)
-print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, runsc {build}\n")
-with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch, running_daemon(Path(scratch, "home"), options.tcp):
+print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, runsc {build}")
+with (
+    tempfile.TemporaryDirectory(dir="/var/tmp") as scratch,
+    running_daemon(Path(scratch, "home"), options.tcp, options.runtime),
+):
+    print(f"Hutch on {status()['runtime']}\n")
     plain = PlainGvisor(runsc, base_image(cache, setup).rootfs, Path(scratch))
     if options.guarded:
         starts.guard()

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hutch.host.config import Pool
 from hutch.sdk.client import blocking_client
@@ -20,12 +21,14 @@ def _hutch(*arguments: str) -> bytes:
 
 
 @contextlib.contextmanager
-def running_daemon(home: Path, over_tcp: bool) -> Iterator[None]:
+def running_daemon(home: Path, over_tcp: bool, runtime: str) -> Iterator[None]:
     os.environ.pop("HUTCH_URL", None)
     os.environ |= {"HUTCH_HOME": str(home), "HUTCH_PORT": "0"}
-    status = json.loads(_hutch("status", "--json"))
+    home.mkdir(mode=0o700)
+    (home / "hutch.toml").write_text(f'runtimes.default = "{runtime}"\n')
+    started = json.loads(_hutch("status", "--json"))
     if over_tcp:
-        os.environ |= {"HUTCH_URL": status["url"], "HUTCH_TOKEN": (home / "token").read_text()}
+        os.environ |= {"HUTCH_URL": started["url"], "HUTCH_TOKEN": (home / "token").read_text()}
     try:
         yield
     finally:
@@ -34,8 +37,12 @@ def running_daemon(home: Path, over_tcp: bool) -> Iterator[None]:
         _hutch("shutdown")
 
 
+def status() -> dict[str, Any]:
+    return drive(blocking_client(Endpoint.find()).call("GET", "/status"))
+
+
 def await_spares() -> None:
-    while drive(blocking_client(Endpoint.find()).call("GET", "/status"))["spares"] < Pool().spares:
+    while (now := status())["runtime"].startswith("gvisor") and now["spares"] < Pool().spares:
         time.sleep(0.02)
 
 

@@ -19,18 +19,18 @@ def idle(plain: PlainGvisor, scale: int) -> Iterator[str]:
     count = 100 * scale
     Pools().set("base", 0)
     time.sleep(5)
-    before = _available()
+    before = available()
     for _ in range(count):
         Sandbox.create().run(["/bin/true"])
     time.sleep(10)
     used = _cpu_seconds()
     time.sleep(_IDLE_SECONDS)
     share = (_cpu_seconds() - used) / _IDLE_SECONDS / count
-    each = (before - _available()) / count / (1 << 20)
+    each = (before - available()) / count / (1 << 20)
     for sandbox in Sandbox.list():
         sandbox.pause()
     time.sleep(5)
-    paused = (before - _available()) / count / (1 << 20)
+    paused = (before - available()) / count / (1 << 20)
     destroy_all()
     verdict = "met" if each <= _TARGET_MIB else "MISSED"
     yield f"8. Host memory per idle sandbox, at {count}: {each:.1f} MiB, target {_TARGET_MIB} MiB, {verdict}"
@@ -38,7 +38,7 @@ def idle(plain: PlainGvisor, scale: int) -> Iterator[str]:
     yield f"8. CPU per idle sandbox, the daemon's included: {share:.4%} of a core"
 
 
-def _available() -> int:
+def available() -> int:
     """Counts all that a sandbox costs, in the kernel and the daemon too. Pages on per-CPU lists are free as well."""
     listed = sum(map(int, re.findall(r"count: +(\d+)", Path("/proc/zoneinfo").read_text()))) * 4096
     return (int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0]) << 10) + listed

@@ -41,11 +41,10 @@ class Console:
         self._following = asyncio.create_task(keep_saving())
 
     async def said(self, text: str, seconds: float) -> None:
-        """Returns when that has been written, or nothing is left that could write, or time is up."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while text.encode() not in self._tail and not self._ended:
-                    await self.news()
+        """Returns when that has been written, or nothing is left that could write. May raise TimeoutError."""
+        async with asyncio.timeout(seconds):
+            while text.encode() not in self._tail and not self._ended:
+                await self.news()
 
     async def news(self) -> None:
         """Returns when something has been written since it last did. For one caller at a time."""

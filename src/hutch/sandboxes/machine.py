@@ -20,7 +20,7 @@ from ..host.processes import boot_id, reap_strays
 from ..models.errors import HostError, HutchError, UnavailableError
 from ..models.records import SandboxInfo, SnapshotInfo
 from ..network.hub import HUB_ADDRESS
-from ..runtimes.interface import Instance, Launch, Share
+from ..runtimes.interface import Instance, Launch, Share, TooSlow
 from ..volumes import disk
 from ..volumes.catalog import file_of
 from .allotment import Allotment
@@ -374,8 +374,10 @@ class Machine:
 
     async def _await_agent(self, guest: Guest | None) -> None:
         if not guest:
-            # The agent says when it is ready. Knocking before that would only slow it down.
-            await self._console.said(READY, _BOOT_SECONDS)
+            try:  # The agent says when it is ready. Knocking before that would only slow it down.
+                await self._console.said(READY, _BOOT_SECONDS)
+            except TimeoutError:
+                raise TooSlow(f"it did not boot within {_BOOT_SECONDS} s") from None
         if self.manifest.recipe.shape:
             return await wake(self.channel, self.manifest, guest)
         async for _ in attempts(CALL_SECONDS):

@@ -15,7 +15,8 @@ from .workbench import Workbench
 
 @contextlib.asynccontextmanager
 async def chore(task: Task, kind: FailureKind, role: str, request: CreateSandbox) -> AsyncIterator[Workbench]:
-    """Each try has a new one, so nothing is left of the last."""
+    """Each try has a new one, so nothing is left of the last. It is as well isolated as the task asked to be."""
+    request.runtime = task.manifest.sandbox.runtime
     fleet = Fleet(task)
     await fleet.destroy(fleet.find(role))
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,8 +29,6 @@ _BARE = [
 _MACHINE = "microvm,acpi=on,pcie=off,usb=off,rtc=on,mem-merge=off,dump-guest-core=off,suppress-vmdesc=on"
 _KVM = ["-accel", "kvm", "-cpu", "host,vmx=off,svm=off"]
 _EMULATED = ["-accel", "tcg,thread=multi,tb-size=128", "-cpu", "max,la57=off,svm=off"]
-# No real processor runs an emulated guest's code, so its defences against one would only cost time.
-_WHEN_EMULATED = " mitigations=off tsc=reliable"
 _REBOOT = " reboot=t"
 
 
@@ -47,7 +46,7 @@ class Qemu(Vmm):
         command = [*install.command(f"/{KIT}"), *_BARE, *(_EMULATED if plan.emulated else _KVM), "-S"]
         command += ["-smp", str(plan.cpus), *_memory(plan, jail, restoring), *_devices(plan)]
         if not restoring:
-            arguments = KERNEL_ARGUMENTS + _REBOOT + _WHEN_EMULATED * plan.emulated
+            arguments = KERNEL_ARGUMENTS + _REBOOT + (_when_emulated() if plan.emulated else "")
             command += ["-kernel", f"/{KIT}/{KERNEL}", "-initrd", f"/{INITRAMFS}", "-append", arguments]
         with contextlib.ExitStack() as undo:
             control = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -103,6 +102,15 @@ class Qemu(Vmm):
         finally:
             with contextlib.suppress(Exception):  # It raises again whatever ended the connection.
                 await client.disconnect()
+
+
+def _when_emulated() -> str:
+    """The guest reads the host's time stamp counter. On a busy host it fails to measure its rate, and then hangs.
+
+    Linux shows that rate, doubled, as BogoMIPS. A guest's defences against a real processor would only cost time.
+    """
+    doubled = re.findall(r"bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())[0]
+    return f" tsc=reliable tsc_early_khz={round(float(doubled) * 500)} mitigations=off"
 
 
 def _backing(plan: Plan) -> str:
