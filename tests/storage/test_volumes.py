@@ -3,6 +3,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 
 from hutch import ConflictError, HostFullError, HutchError, InvalidError, NotFoundError, Pools, Sandbox, Volumes
@@ -93,8 +94,13 @@ def test_what_a_snapshot_cannot_hold_of_it_fails_and_changes_nothing():
     sandbox.files.remove("/data/a")
     with pytest.raises(HutchError, match="volume"):
         sandbox.pause()
-    with pytest.raises(HutchError, match="volume"):
+    if runtime.MICROVM:
         sandbox.restore(snapshot, discard=True)
+        holder = sandbox.process(holder.id)
+        assert "Stale file handle" in sandbox.run(f"cat /proc/{holder.info().pid}/fd/3").stderr
+    else:
+        with pytest.raises(HutchError, match="volume"):
+            sandbox.restore(snapshot, discard=True)
     holder.close_stdin()
     assert holder.wait(10).exit_code == 0
     assert sandbox.pause().state == "paused"

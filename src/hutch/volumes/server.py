@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from ..guest import libc
-from ..guest.linux.volumes import LONGEST_MESSAGE, receive
+from ..guest.linux.volumes import LONGEST_MESSAGE, receive, tune
 from ..host import namespaces
 from .fuse_requests import answer
 from .inodes import Inodes
@@ -30,7 +30,7 @@ def main(listening: str, directory: str, access: str, *entrances: str) -> None:
     inodes, buffer = Inodes(own_files), memoryview(bytearray(LONGEST_MESSAGE))
     while True:
         with listener.accept()[0] as guest, contextlib.suppress(OSError, struct.error):
-            guest.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tune(guest)
             while True:
                 guest.sendall(answer(inodes, receive(guest, buffer)))
 

@@ -21,7 +21,6 @@ _UNANSWERED = (2, 36, 42)  # Forgetting and interrupting. The server keeps nothi
 _READ_ONLY = 1
 # A server takes only connections from these, which only root can use.
 _PRIVILEGED_PORTS = range(1023, 511, -1)
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class _Relay:
@@ -49,6 +48,7 @@ class _Relay:
                     with contextlib.suppress(OSError):  # Its caller has been killed.
                         self._kernel.write(reply)
                     self.answered_at = time.monotonic()
+        self.hang_up()
 
     def hang_up(self) -> None:
         if self._peer:
@@ -68,10 +68,15 @@ class _Relay:
                 if error.errno == errno.EADDRINUSE:
                     continue
                 raise
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            tune(peer)
             return peer
         raise OSError(errno.EADDRINUSE, "no privileged port is free")
+
+
+def tune(peer: socket.socket) -> None:
+    """It is reset when it is closed. One that lingered would keep its port, or a dead machine's network namespace."""
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def receive(peer: socket.socket, buffer: memoryview) -> memoryview:

@@ -51,7 +51,7 @@ def command(directory: str | Path) -> list[str]:
 def _pack_own(program: str, out: Path) -> None:
     firmware = [Path(line) for line in programs.run(program, "-L", "help").splitlines()]
     _pack(["/lib64/ld-linux-x86-64.so.2"], Path(program).resolve(), firmware, out)
-    # Some builds have their emulator as a module, which QEMU looks for beside itself.
+    # Some builds have their emulator as a module, which is then found through QEMU_MODULE_DIR.
     for module in Path("/usr").glob("lib*/**/qemu*/accel-tcg-x86_64.so"):
         shutil.copy(module, out)
 

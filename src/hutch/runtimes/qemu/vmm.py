@@ -14,7 +14,7 @@ from ...models.errors import HostError
 from ..interface import version_of
 from ..microvm import disk, memory, tap
 from ..microvm.jail import IMAGE, INITRAMFS, KIT, STATE, Jail
-from ..microvm.kernel import KERNEL
+from ..microvm.kernel import BUSYBOX, KERNEL
 from ..microvm.vmm import KERNEL_ARGUMENTS, Plan, Vmm
 from . import install
 from .pages import Pages
@@ -43,7 +43,8 @@ class Qemu(Vmm):
     def spawn(plan: Plan, jail: Jail, restoring: bool, cgroup: Cgroup, console: int) -> int:
         for device in ("/dev/net/tun", *([] if plan.emulated else ["/dev/kvm"])):
             jail.add_device(device)
-        command = [*install.command(f"/{KIT}"), *_BARE, *(_EMULATED if plan.emulated else _KVM), "-S"]
+        command = [f"/{KIT}/{BUSYBOX}", "env", f"QEMU_MODULE_DIR=/{KIT}", *install.command(f"/{KIT}")]
+        command += [*_BARE, *(_EMULATED if plan.emulated else _KVM), "-S"]
         command += ["-smp", str(plan.cpus), *_memory(plan, jail, restoring), *_devices(plan)]
         if not restoring:
             arguments = KERNEL_ARGUMENTS + _REBOOT + (_when_emulated() if plan.emulated else "")
