@@ -31,6 +31,8 @@ ask(3, 2, bytes(16))
 ask(8, 1, struct.pack("=II8x", 0o60666, 0x800) + b"disk\\0")
 ask(16, 1, b"short")
 ask(999, 1, b"")
+ask(6, 1, b"no target")
+ask(3, 1, bytes(16))
 """
 
 
@@ -51,4 +53,4 @@ def test_the_server_takes_nothing_from_a_user_and_nothing_outside_the_volume_fro
     knock = "import socket; print(socket.socket().connect_ex(('198.18.0.5', 2049)))"
     assert sandbox.run(["python3", "-c", knock], user="user").stdout == "111\n"
     sandbox.run("ln -s /etc /data/link")
-    assert sandbox.run(["python3", "-c", HOSTILE], timeout=60).stdout == "22 22 22 22 0 116 1 22 38 "
+    assert sandbox.run(["python3", "-c", HOSTILE], timeout=60).stdout == "22 22 22 22 0 116 1 22 38 2 0 "

@@ -185,6 +185,16 @@ def test_rules_hold_from_the_first_packet_of_every_new_machine(world, daemon):
     eventually(lambda: WEB in world.arrivals)
 
 
+@pytest.mark.microvm_only
+def test_a_fork_loses_open_connections_and_its_source_keeps_them(sandbox):
+    talk = Conversation(sandbox, WEB)
+    reader = sandbox.start(["curl", "--silent", "--no-buffer", "http://a.example.com/trickle"])
+    next(reader.output())
+    (fork,) = sandbox.fork()
+    assert (fork.process(reader.id).wait(10).exit_code, talk.say("again")) == (56, "again")
+
+
+@pytest.mark.gvisor_only("Connections")
 def test_a_snapshot_resets_open_connections_at_both_ends(world, sandbox):
     talk = Conversation(sandbox, WEB)
     reader = sandbox.start(["curl", "--silent", "--no-buffer", "http://a.example.com/trickle"])
@@ -207,7 +217,8 @@ print(len(events), epoll.poll(0))
 """
     next((process := sandbox.start(["python3", "-Sc", program])).output())
     (fork,) = sandbox.fork()
-    assert [each.process(process.id).wait(10).stdout for each in (sandbox, fork)] == ["\n1 []\n"] * 2
+    for each in [fork] if runtime.MICROVM else [sandbox, fork]:
+        assert each.process(process.id).wait(10).stdout == "\n1 []\n"
 
 
 def test_a_guest_that_was_saved_in_the_middle_of_connecting_has_a_network(world, daemon, sandbox):

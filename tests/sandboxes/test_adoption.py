@@ -105,6 +105,7 @@ def test_crashes_at_any_moment_lose_repeat_and_leak_nothing(daemon):
 
 def test_what_happened_while_the_daemon_was_down_is_noticed(daemon):
     dead, expired, starved = Sandbox.create(), Sandbox.create(), Sandbox.create(memory="128M")
+    dead.run("echo last words >/proc/1/fd/2; sleep .2")
     pid = daemon.manifest_of(dead)["instance"]["pid"]
     hog = starved.start("sleep 1; python3 -c 'x = b\"x\" * (1 << 30)'")
     expired.extend(1)
@@ -113,7 +114,7 @@ def test_what_happened_while_the_daemon_was_down_is_noticed(daemon):
     time.sleep(2)
     daemon.start()
     assert (dead.info().state, dead.info().reason) == ("failed", "it ended while the daemon was not running")
-    assert "hutch-agent: ready" in dead.info().console
+    assert "last words" in dead.info().console
     eventually(lambda: expired.info().state == "destroyed")
     assert hog.wait(30).oom_killed
 

@@ -71,7 +71,7 @@ class Agent:
         image: dict[str, Any],
         access: dict[str, Any],
         resumed: list[int] | None,
-        now: int,
+        now: int = 0,
     ) -> None:
         """`resumed` is None unless the same sandbox goes on from a pause, with the calls on those connections."""
         system.assume_identity(metadata, self._hub)
@@ -108,7 +108,7 @@ class Agent:
         busy = not self.processes.idle()
         return {"busy": busy, "addresses": activity.bound_addresses() if busy else []}
 
-    def do_thaw(self, _: Connection, ports: list[int], now: int) -> None:
+    def do_thaw(self, _: Connection, ports: list[int], now: int = 0) -> None:
         self._kernel.thaw(now)
         self.reactor.start_clock()
         self.connections.abandon(keep=ports)

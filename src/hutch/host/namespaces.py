@@ -35,10 +35,6 @@ def enter_network(namespace: int) -> None:
     os.setns(namespace, NETWORK)
 
 
-def enter_mounts(namespace: int) -> None:
-    os.setns(namespace, MOUNT)
-
-
 def pivot_root(directory: Path) -> None:
     """Makes that mount the root, and lets go of all the others."""
     os.chdir(directory)

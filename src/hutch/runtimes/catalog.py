@@ -1,6 +1,5 @@
 """The runtimes by name: getting one ready on this host, and finding again the build that a guest needs."""
 
-import os
 import platform
 import shutil
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from ..host.cache import Cache, content_key
 from ..host.checksums import checksum
 from ..host.config import Config, Runtimes
 from ..host.parts import link_or_copy
-from ..models.errors import ConflictError
+from ..models.errors import ConflictError, HostError
 from ..models.fields import RuntimeName
 from .firecracker.install import find_firecracker
 from .firecracker.vmm import Firecracker
@@ -53,8 +52,12 @@ def install(name: RuntimeName, cache: Cache, config: Config) -> Installed:
         return Installed(name, program, f"{program.name}-{checksum(program)[:16]}", build)
     if platform.machine() != "x86_64":
         raise ConflictError(f"The {name} runtime cannot work here: it needs an x86-64 host.")
-    _refuse_without_kvm(name, config.runtimes, kvm.known_fault(cache))
-    kit, build = _kit(name, cache, config)
+    _refuse_without_kvm(name, config.runtimes, kvm.absent())
+    try:
+        kit, build = _kit(name, cache, config)
+    except HostError:  # It is no use to get it some other way if it could not run.
+        _refuse_without_kvm(name, config.runtimes, kvm.known_fault(cache, Qemu))
+        raise
     _refuse_without_kvm(name, config.runtimes, fault := kvm.fault(cache, _VMMS[name], kit))
     return Installed(name, kit, kit.name, build, fault)
 
@@ -63,10 +66,11 @@ def try_kvm(cache: Cache, config: Config) -> str:
     """Boots a guest, whatever was found before. Returns why KVM does not work, or nothing."""
     if platform.machine() != "x86_64":
         return "microVMs need an x86-64 host"
-    if not os.path.exists("/dev/kvm"):
-        return str(kvm.known_fault(cache))
+    if kvm.absent():
+        return kvm.absent()
+    kvm.forget(cache)
     name = config.runtimes.default if has_own_kernel(config.runtimes.default) else Qemu.name
-    return kvm.fault(cache, _VMMS[name], _kit(name, cache, config)[0], again=True)
+    return kvm.fault(cache, _VMMS[name], _kit(name, cache, config)[0])
 
 
 def open_runtime(name: str, program: Path, build: str, emulated: bool, settings: Runtimes) -> Runtime:
@@ -74,7 +78,7 @@ def open_runtime(name: str, program: Path, build: str, emulated: bool, settings:
     return MicroVm(_VMMS[name], program, build, emulated, settings) if has_own_kernel(name) else Gvisor(program, build)
 
 
-def _refuse_without_kvm(name: str, settings: Runtimes, fault: str | None) -> None:
+def _refuse_without_kvm(name: str, settings: Runtimes, fault: str) -> None:
     if fault and not (name == Qemu.name and settings.emulation):
         unless = " and `emulation` is off under [runtimes]" * (name == Qemu.name)
         again = "If that has changed, `hutch doctor` tries again."

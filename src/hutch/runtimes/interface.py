@@ -89,6 +89,9 @@ class Instance(Protocol):
     async def recover(self, answers: Callable[[], Awaitable[bool]]) -> None:
         """From a save in which the last daemon died. `answers` says whether its agent does."""
 
+    def memory_to_save(self, held: int) -> int:
+        """How much more of the host's it needs during a save, if it holds that much."""
+
     def disk_used(self, device: str) -> int: ...
 
     def doze(self) -> None:
@@ -112,6 +115,9 @@ class ProcessInstance(ABC):
 
     @abstractmethod
     def describe_exit(self, code: int | None) -> str: ...
+
+    def memory_to_save(self, held: int) -> int:
+        return 0
 
     def poll(self) -> bool:
         return not self._process.ends_within(0)

@@ -33,7 +33,7 @@ class Boots:
     def __init__(
         self, workshop: Workshop, capacity: Capacity, spares: Spares, access: Access, background: Background
     ) -> None:
-        self.templates, self._access = Templates(workshop.templates, self._boot_a_template), access
+        self.templates, self._access = Templates(workshop.templates, capacity, self._boot_a_template), access
         self.restores = self.fallbacks = 0
         self.scratch_machines: set[Machine] = set()
         self._workshop, self._capacity, self._spares, self._background = workshop, capacity, spares, background
@@ -43,11 +43,13 @@ class Boots:
 
     async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
-        async with origin.opened(), self.templates.standing_in(project, origin, background) as actual:
+        self._workshop.runtimes.check_allowed(origin.recipe)
+        async with origin.opened(), self.templates.standing_in(project, origin) as actual:
             return await self._start(project, actual, bind, background)
 
-    async def _boot_a_template(self, project: str, origin: Origin, background: bool) -> Machine:
-        return await self._start(project, origin, partial(rehearse, self._access.for_agent()), background)
+    async def _boot_a_template(self, project: str, origin: Origin) -> Machine:
+        """Never in the background, since a create may come to wait for it."""
+        return await self._start(project, origin, partial(rehearse, self._access.for_agent()), False)
 
     async def _start(self, project: str, origin: Origin, bind: Bind, background: bool) -> Machine:
         guest = origin.guest

@@ -61,6 +61,10 @@ class Capacity:
         finally:
             self._promised_memory -= _BOOT_MEMORY + memory
 
+    def promising_to_save(self, memory: int, disk: int) -> contextlib.AbstractContextManager[None]:
+        """A save that needs no memory is a way to free some, so it is not refused for the lack of it."""
+        return self.promising(memory, disk) if memory and not self._disk_shortage(disk) else self.promising_disk(disk)
+
     @contextlib.contextmanager
     def promising_disk(self, size: int) -> Iterator[None]:
         if why := self._disk_shortage(size):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from ipaddress import IPv4Address
 from pathlib import Path
 from types import NoneType
@@ -40,7 +39,8 @@ class Freeze:
         self._awake = contextlib.ExitStack()
         self._frozen = False
         self._stored = machine.disk_used()
-        self.size = machine.cgroup.memory_held() + self._stored
+        self.size = (held := machine.cgroup.memory_held()) + self._stored
+        self.memory = machine.instance.memory_to_save(held)
 
     async def save(self, into: Path, gently: bool) -> Guest:
         """The guest's processes run on afterwards. Its connections to the outside are reset, so `gently` may raise."""
@@ -119,7 +119,7 @@ async def thaw(machine: Machine, ports: list[int]) -> bool:
     """Calls that were suspended and are not among `ports` end. False if the agent is there but has not answered."""
     async for _ in attempts(CALL_SECONDS):
         try:
-            await machine.direct.call("thaw", {"ports": ports, "now": time.time_ns()}, NoneType)
+            await machine.direct.call("thaw", {"ports": ports, **machine.clock()}, NoneType)
             return True
         except HutchError as error:
             if not isinstance(error, UnavailableError) or not machine.alive:

@@ -7,13 +7,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from typing import cast
 
 from ..host.config import Limits
 from ..images import base
 from ..models.access import Bucket, check_apart
 from ..models.errors import ConflictError, NotFoundError, NotRunningError, UnavailableError
-from ..models.fields import RuntimeName
 from ..models.records import LASTING_CAUSES, SandboxInfo, State
 from ..models.requests import CreateSandbox, NewSandbox
 from ..models.units import format_duration
@@ -67,8 +65,6 @@ class Lifecycle:
 
     async def create(self, project: str, request: CreateSandbox, key: str | None) -> tuple[Sandbox, bool]:
         """A sandbox that is ready for a command, and whether it is new. A retry with the same `key` makes no other."""
-        if request.runtime and not request.snapshot:
-            await self._workshop.runtimes.ready(request.runtime)  # So that a bad request destroys nothing.
         mark = fingerprint(request)
         while existing := self._directory.keyed(project, key) or self._directory.named(project, request.name):
             async with existing.changing:
@@ -82,7 +78,9 @@ class Lifecycle:
                 raise ConflictError(f"{holder} has the name {request.name!r}. Destroy it, or ask to reuse it.")
             if existing.info.state != "failed":
                 return existing, False
-            self._origin(project, request)  # So that a bad request destroys nothing.
+            # So that a bad request destroys nothing.
+            wanted = self.describe(project, origin := self._origin(project, request), request, request.runtime)
+            await self._origins.fitted(origin, wanted.runtime, limits_of(wanted))
             await self.destroy(existing, "replaced by a new sandbox of the same name")
         origin = self._origin(project, request)
         info = replace(self.describe(project, origin, request, request.runtime), name=request.name)
@@ -274,7 +272,7 @@ class Lifecycle:
     async def _get_machine(
         self, info: SandboxInfo, origin: Origin, bind: Callable[[bool, Machine, float], Awaitable[None]]
     ) -> Machine:
-        fitted = await self._origins.fitted(origin, cast(RuntimeName, info.runtime), limits_of(info))
+        fitted = await self._origins.fitted(origin, info.runtime, limits_of(info))
         return await self._pools.claim(info.project, fitted, bind)
 
     async def _admit(self, sandbox: Sandbox) -> None:

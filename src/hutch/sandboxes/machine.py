@@ -198,13 +198,17 @@ class Machine:
     ) -> None:
         arguments = {"new_key": key, "metadata": metadata, "env": env, "limits": vars(limits), "resumed": resumed}
         try:
-            more = {"image": vars(self.manifest.recipe.settings), "access": access, "now": time.time_ns()}
+            more = {"image": vars(self.manifest.recipe.settings), "access": access, **self.clock()}
             await self.channel.call("claim", arguments | more, NoneType, seconds=seconds)
             self.port.key = key
             # Only now, so that a machine that still answers to its first key still has its first limits.
             self.allotment.apply(limits)
         except (HutchError, OSError) as error:
             raise ClaimFailed(f"The sandbox could not be given its identity and limits: {error}") from error
+
+    def clock(self) -> Arguments:
+        """For the calls that thaw a guest, if it keeps its own time."""
+        return {"now": time.time_ns()} if self.manifest.recipe.shape else {}
 
     def disk_used(self) -> int:
         return self.instance.disk_used(str(self.manifest.disk_device)) if self.instance else 0

@@ -4,13 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from ..host.cache import content_key
 from ..host.config import Limits
 from ..images.catalog import Image, Images, Settings
-from ..models.errors import ConflictError, InvalidError, NotFoundError
+from ..models.errors import ConflictError, HutchError, InvalidError, NotFoundError
 from ..models.fields import RuntimeName
 from ..models.references import image_name
+from .machine import limits_of
 from .origin import Origin, Recipe
 from .snapshots.catalog import Catalog
 from .snapshots.snapshot import DELTA, Snapshot
@@ -36,7 +38,8 @@ class Origins:
             state = self._snapshots.vault.state(snapshot.info.id)
             edition = "" if contents.recipe.volumes else info.id
             return Origin(info.image, contents.recipe, edition, opened, info, {}, state, contents.guest, contents.reach)
-        recipe = self.recipe(self.rootfs_of_files(snapshot), contents.recipe.settings)
+        runtimes, rootfs = self._workshop.runtimes, self.rootfs_of_files(snapshot)
+        recipe = runtimes.recipe(runtimes.if_ready(info.runtime), rootfs, contents.recipe.settings, limits_of(info))
         edition = self.edition(recipe)
         opened = partial(self._files_opened, snapshot)
         return Origin(info.image, recipe, edition, opened, info, contents.env, reach=contents.reach)
@@ -47,6 +50,12 @@ class Origins:
         if not (origin := self.of_snapshot(self._snapshots.find(project, key[1:], prefix=False))).edition:
             raise ConflictError(f"Snapshot {key[1:]} has volumes, and so cannot have a pool.")
         return origin
+
+    async def prepare_pool(self, project: str, key: str) -> None:
+        """Gets the runtime of its snapshot ready."""
+        with contextlib.suppress(HutchError):
+            if (origin := self.of_pool(project, key)).snapshot:
+                await self.fitted(origin, origin.snapshot.runtime, limits_of(origin.snapshot))
 
     def pool_key(self, project: str, reference: str) -> str:
         """A pool that was set by a name follows that name."""
@@ -69,12 +78,14 @@ class Origins:
         runtimes = self._workshop.runtimes
         return runtimes.recipe(runtimes.default, rootfs, settings, limits or self._workshop.limits)
 
-    async def fitted(self, origin: Origin, runtime: RuntimeName, limits: Limits) -> Origin:
+    async def fitted(self, origin: Origin, runtime: str, limits: Limits) -> Origin:
         """For that runtime and those limits. A saved guest goes on as it was."""
         runtimes, before = self._workshop.runtimes, origin.recipe
         if origin.guest or (runtime == before.kind and not before.shape):
             return origin
-        recipe = runtimes.recipe(await runtimes.ready(runtime), before.rootfs, before.settings, limits)
+        recipe = runtimes.recipe(
+            await runtimes.ready(cast(RuntimeName, runtime)), before.rootfs, before.settings, limits
+        )
         recipe.volumes = before.volumes
         return replace(origin, recipe=recipe, edition=origin.edition and self.edition(recipe))
 

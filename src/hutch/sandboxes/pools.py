@@ -90,6 +90,7 @@ class Pools:
     async def load(self, defaults: dict[tuple[str, str], int]) -> None:
         for (project, key), size in (defaults | await self._database.run(stored.sizes)).items():
             self._pools[project, key] = _Pool(project, key, size)
+            await self._origins.prepare_pool(project, key)
         await self.refresh()
 
     async def open(self) -> None:
@@ -106,6 +107,7 @@ class Pools:
     async def resize(self, project: str, reference: str, size: int) -> PoolInfo:
         known = [key for key in (reference, SNAPSHOT_MARK + reference) if (project, key) in self._pools and not size]
         key = known[0] if len(known) == 1 else self._origins.pool_key(project, reference)
+        await self._origins.prepare_pool(project, key)
         await self._database.run(stored.set_size, project, key, size)
         pool = self._pools.setdefault((project, key), _Pool(project, key))
         pool.size, pool.error, pool.retry = size, None, _Retry()

@@ -9,6 +9,7 @@ from ..host.cache import Cache
 from ..host.config import Config, Limits
 from ..host.parts import Parts
 from ..images.catalog import Settings
+from ..models.errors import ConflictError
 from ..models.fields import RuntimeName
 from ..runtimes.catalog import Installed, has_own_kernel, install, open_runtime
 from ..runtimes.interface import Runtime, Shape
@@ -21,7 +22,7 @@ class Runtimes:
     def __init__(self, default: Installed, cache: Cache, config: Config, parts: Parts) -> None:
         self.default = default
         self._cache, self._config, self._parts = cache, config, parts
-        self._ready = {default.name: self._adopt(default)}
+        self._ready: dict[str, Installed] = {default.name: self._adopt(default)}
         self._installing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
@@ -48,6 +49,14 @@ class Runtimes:
             shape=Shape(processors, limits.memory, limits.disk) if has_own_kernel(installed.name) else None,
             settings=settings,
         )
+
+    def check_allowed(self, recipe: Recipe) -> None:
+        if recipe.emulated and not self._config.runtimes.emulation:
+            raise ConflictError("Its memory was saved under emulation, and `emulation` is off under [runtimes].")
+
+    def if_ready(self, name: str) -> Installed:
+        """Otherwise the default."""
+        return self._ready.get(name, self.default)
 
     def of(self, recipe: Recipe) -> Runtime:
         program = self._parts[recipe.runtime]

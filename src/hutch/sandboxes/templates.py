@@ -5,15 +5,15 @@ import errno
 import secrets
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..host.cache import content_key
-from ..models.errors import HostError, HutchError, disk_full
+from ..models.errors import HostError, HostFullError, HutchError, disk_full
 from ..runtimes.microvm.memory import stack_layers
+from .capacity import Capacity
 from .channel import Channel
 from .freeze import Freeze
 from .machine import Machine
@@ -41,32 +41,33 @@ class Templates:
     Projects share none, since pages that guests share can tell one what another has read.
     """
 
-    def __init__(self, directory: Path, boot: Callable[[str, Origin, bool], Awaitable[Machine]]) -> None:
-        self._directory, self._boot = directory, boot
+    def __init__(self, directory: Path, capacity: Capacity, boot: Callable[[str, Origin], Awaitable[Machine]]) -> None:
+        self._directory, self._capacity, self._boot = directory, capacity, boot
         self._all: dict[str, _Template] = {}
-        self._making: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._making: dict[str, asyncio.Task[None]] = {}
         self.clear()
 
     def clear(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     @asynccontextmanager
-    async def standing_in(self, project: str, origin: Origin, background: bool) -> AsyncIterator[Origin]:
+    async def standing_in(self, project: str, origin: Origin) -> AsyncIterator[Origin]:
         """`origin`, but from a template if it would be a microVM's boot. One that fails is not used again."""
         if origin.guest or not origin.recipe.shape or not (origin.edition or origin.recipe.volumes):
             yield origin
             return
         recipe = origin.recipe.model_copy(update={"volumes": {}})
         key = content_key(project, recipe.model_dump_json())
-        async with self._making[key]:
-            if key not in self._all:
-                self._all[key] = await self._make(project, Origin(origin.image, recipe, ""), background)
-            template = self._all[key]
+        while not (template := self._all.get(key)):
+            if key not in self._making:  # All who wait for it share its failure too, rather than each time out in turn.
+                self._making[key] = asyncio.create_task(self._make(key, project, Origin(origin.image, recipe, "")))
+                self._making[key].add_done_callback(lambda _: self._making.pop(key))
+            await self._making[key]
         template.users += 1
         try:
             yield replace(origin, state=template.state, guest=template.guest)
         except HostError:
-            if self._all.get(key) is template:
+            if self._all.get(key) is template and not origin.recipe.volumes:
                 del self._all[key]
             raise
         finally:
@@ -87,19 +88,23 @@ class Templates:
         for each in stale:
             await each.remove_if_unused()
 
-    async def _make(self, project: str, origin: Origin, background: bool) -> _Template:
+    async def _make(self, key: str, project: str, origin: Origin) -> None:
         await self.keep_only()
-        machine, state = await self._boot(project, origin, background), self._directory / secrets.token_hex(6)
+        machine, state = await self._boot(project, origin), self._directory / secrets.token_hex(6)
         try:
             state.mkdir(mode=0o700, parents=True)
-            guest = await Freeze(machine, Channel(machine.port)).save(state, gently=False)
-            machine.kill()
-            await asyncio.to_thread(stack_layers, state)
+            freeze = Freeze(machine, Channel(machine.port))
+            with self._capacity.promising_to_save(freeze.memory, 2 * freeze.size):
+                guest = await freeze.save(state, gently=False)
+                machine.kill()
+                await asyncio.to_thread(stack_layers, state)
         except (OSError, HutchError) as error:
             shutil.rmtree(state, ignore_errors=True)
+            if isinstance(error, HostFullError):
+                raise
             if getattr(error, "errno", None) == errno.ENOSPC:
                 raise disk_full() from error
             raise HostError(f"The sandbox did not start: {error}\n{machine.read_console()}".strip()) from error
         finally:
             await machine.destroy()
-        return _Template(origin.recipe, state, guest)
+        self._all[key] = _Template(origin.recipe, state, guest)

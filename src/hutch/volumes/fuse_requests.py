@@ -36,7 +36,7 @@ def answer(inodes: Inodes, message: memoryview) -> bytes:
             result, error = act(_Request(inodes, number, fd, (uid, gid), message[_IN.size :])) or b"", 0
     except OSError as failure:
         result, error = b"", failure.errno or errno.EIO
-    except ValueError, OverflowError, struct.error:
+    except Exception:  # The request was malformed.
         result, error = b"", errno.EINVAL
     return _OUT.pack(_OUT.size + len(result), -error, unique) + result
 
@@ -75,7 +75,7 @@ class _Request:
         return os.readlink(b"", dir_fd=self._fd)
 
     def symlink(self) -> bytes:
-        os.symlink(bytes(self._body).split(b"\0")[1], name := self._name(0), dir_fd=self._fd)
+        os.symlink(self._text(len(name := self._name(0)) + 1), name, dir_fd=self._fd)
         return self._adopt(name)
 
     def mknod(self) -> bytes:
@@ -164,9 +164,11 @@ class _Request:
         word: int = struct.unpack_from(f"={kind}", self._body, at)[0]
         return word
 
+    def _text(self, at: int) -> bytes:
+        return bytes(self._body[at : at + 4096]).partition(b"\0")[0]
+
     def _name(self, at: int) -> bytes:
-        name = bytes(self._body[at : at + 4096]).partition(b"\0")[0]
-        if name in (b"", b".", b"..") or b"/" in name:
+        if (name := self._text(at)) in (b"", b".", b"..") or b"/" in name:
             raise OSError(errno.EINVAL, "")
         return name
 

@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import sys
+import warnings
 from pathlib import Path
 
 from ..guest import libc
@@ -23,20 +24,32 @@ _CAPABILITIES, _CAPABILITY_VERSION = 0b11111, 0x2008_0522
 
 
 def main(listening: str, directory: str, access: str, *entrances: str) -> None:
+    """As the only process of a PID namespace, in a mount namespace of its own."""
     for entrance in entrances:
         Path(entrance).write_text("0")
-    listener, own_files = socket.socket(fileno=int(listening)), os.open("/proc/self/fd", os.O_PATH)
-    _confine(Path(directory), read_only=access == "ro")
-    inodes, buffer = Inodes(own_files), memoryview(bytearray(LONGEST_MESSAGE))
-    while True:
-        with listener.accept()[0] as guest, contextlib.suppress(OSError, struct.error):
-            tune(guest)
-            while True:
-                guest.sendall(answer(inodes, receive(guest, buffer)))
+    listener, buffer = socket.socket(fileno=int(listening)), memoryview(bytearray(LONGEST_MESSAGE))
+    namespaces.mount("proc", Path("/proc"), "proc", "subset=pid")
+    own_files = os.open("/proc/self/fd", os.O_PATH)
+    try:
+        _confine(Path(directory), read_only=access == "ro")
+        inodes = Inodes(own_files)
+        while True:
+            with listener.accept()[0] as guest, contextlib.suppress(OSError, struct.error):
+                tune(guest)
+                while True:
+                    guest.sendall(answer(inodes, receive(guest, buffer)))
+    except BaseException as error:
+        os.write(2, f"The server of a volume failed: {error!r}\n".encode())
+    finally:
+        os._exit(1)  # Python's own way out reads files, and those are now the guest's.
 
 
 def _confine(directory: Path, read_only: bool) -> None:
     namespaces.bind(directory, directory, writable=not read_only)
+    # From here on, a module that was imported would come from the volume.
+    sys.meta_path.clear()
+    sys.path.clear()
+    warnings.simplefilter("ignore")
     namespaces.pivot_root(directory)
     os.umask(0)
     kept = ctypes.create_string_buffer(struct.pack("6I", _CAPABILITIES, _CAPABILITIES, 0, 0, 0, 0))

@@ -1,5 +1,6 @@
 """Firecracker under its jailer, driven through its API."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -19,7 +20,8 @@ from ..microvm.kernel import KERNEL
 from ..microvm.vmm import KERNEL_ARGUMENTS, Plan, Vmm
 from .install import FIRECRACKER, JAILER
 
-_SOCKET, _CHANGES = "api", "changes"
+# Until the jailer has done its work, the process's root is the host's, which must have no file of the socket's name.
+_SOCKET, _CHANGES = "api-{}", "changes"
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k"
 _RENAMES_TRACKING, _DISCARDS = (1, 13), (1, 17)
 _START_SECONDS = 30
@@ -28,6 +30,7 @@ _LONGEST_REPLY = 1000
 
 class Firecracker(Vmm):
     name, title = FIRECRACKER, "Firecracker"
+    hands_changes_over = True
 
     @staticmethod
     def spawn(plan: Plan, jail: Jail, restoring: bool, cgroup: Cgroup, console: int) -> int:
@@ -35,7 +38,12 @@ class Firecracker(Vmm):
             jail.bind(plan.directory / memory.STACKED, memory.STACKED)
         command = [str(plan.kit / JAILER), "--id", jail.id, "--exec-file", str(plan.kit / FIRECRACKER)]
         command += ["--uid", str(jail.owner), "--gid", str(jail.owner), "--chroot-base-dir", str(jail.base)]
-        return jail.run([*command, "--", "--api-sock", f"/{_SOCKET}", "--level", "Error"], cgroup, console, enter=False)
+        return jail.run(
+            [*command, "--", "--api-sock", "/" + _SOCKET.format(jail.id), "--level", "Error"],
+            cgroup,
+            console,
+            enter=False,
+        )
 
     @staticmethod
     def trial(kit: Path, initramfs: Path) -> list[str]:
@@ -75,17 +83,19 @@ class Firecracker(Vmm):
         await self._call("PATCH", "vm", {"state": "Paused"})
 
     async def resume(self) -> None:
-        await self._call("PATCH", "vm", {"state": "Resumed"})
+        try:
+            await self._call("PATCH", "vm", {"state": "Resumed"})
+        finally:  # The copy is in memory, which the guest may now need.
+            with contextlib.suppress(FileNotFoundError), jail.opened(self._pid, _CHANGES, os.O_WRONLY) as changes:
+                await asyncio.to_thread(os.ftruncate, changes, 0)
 
     async def save_devices(self, whole: bool) -> None:
-        """The pages that it writes join any that an earlier, failed save has left."""
         paths = {"snapshot_path": f"/{STATE}", "mem_file_path": f"/{_CHANGES}"}
         await self._call("PUT", "snapshot/create", {"snapshot_type": "Full" if whole else "Diff", **paths})
 
     def save_memory(self, whole: bool) -> None:
-        with jail.opened(self._pid, _CHANGES, os.O_RDWR) as changes:
-            memory.add_layer(self._plan.directory, changes, self._plan.ram, extents(changes))
-            os.ftruncate(changes, 0)
+        with jail.opened(self._pid, _CHANGES, os.O_RDONLY) as changes:
+            memory.add_layer(self._plan.directory, changes, self._plan.ram, None if whole else extents(changes))
 
     def _rate_limiter(self) -> dict[str, object]:
         rates = {"bandwidth": self._plan.settings.disk_rate, "ops": self._plan.settings.disk_operations}
@@ -101,7 +111,7 @@ class Firecracker(Vmm):
         raise HostError("Firecracker did not start")
 
     async def _call(self, method: str, path: str, body: object) -> None:
-        with jail.opened(self._pid, _SOCKET, os.O_PATH) as socket:
+        with jail.opened(self._pid, _SOCKET.format(self._plan.directory.name), os.O_PATH) as socket:
             connector = aiohttp.UnixConnector(f"/proc/self/fd/{socket}")
             try:
                 async with (

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class MicroVmInstance(ProcessInstance):
         """It keeps its connections. The agent of a guest that is restored ends them."""
         whole = not await asyncio.to_thread(memory.can_build_on, self._directory)
         (self._directory / _PAUSED).touch()
+        if whole or self._vmm.hands_changes_over:
+            memory.distrust(self._directory)
         try:
             async with self._in_time(seconds):
                 await self._vmm.pause()
@@ -50,6 +53,11 @@ class MicroVmInstance(ProcessInstance):
     async def recover(self, answers: Callable[[], Awaitable[bool]]) -> None:
         if (self._directory / _PAUSED).exists():
             await self._resume()
+
+    def memory_to_save(self, held: int) -> int:
+        if not self._vmm.hands_changes_over:
+            return 0
+        return memory.ram_for(self._shape.memory) if memory.is_distrusted(self._directory) else held
 
     def disk_used(self, device: str) -> int:
         return disk.used(self._directory)
@@ -65,8 +73,6 @@ class MicroVmInstance(ProcessInstance):
         with jail.opened(self._process.pid, jail.STATE, os.O_RDONLY) as state:
             (into / jail.STATE).write_bytes(os.read(state, _LARGEST_STATE))
         self._vmm.save_memory(whole)
-        if whole:
-            memory.keep_the_last(self._directory)
         disk.save(self._directory, self._shape.disk, into)
 
     async def _resume(self) -> None:
@@ -108,8 +114,7 @@ class MicroVm:
         instance = MicroVmInstance(self, launch.directory, launch.shape, HostProcess(pid))
         instance.stack = stack
         try:
-            if launch.shares:
-                await namespaces.in_new_thread(lambda: volumes.serve(launch, console))
+            await volumes.serve(launch, console)
             await instance.start(state, console)
         except BaseException:
             instance.stop()
@@ -147,4 +152,7 @@ class MicroVm:
             made.put(jail.STATE, (state / jail.STATE).read_bytes())
         else:
             made.put(jail.INITRAMFS, initramfs.for_guest(self.program, launch))
-        return self.vmm.spawn(plan, made, bool(state), launch.cgroup, console)
+        pid = self.vmm.spawn(plan, made, bool(state), launch.cgroup, console)
+        largest = max(plan.ram, disk.size_for(launch.shape.disk))
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (largest, largest))
+        return pid

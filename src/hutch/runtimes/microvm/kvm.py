@@ -19,29 +19,34 @@ _SECONDS = 20
 _SIGN = "hutch: this guest runs"
 
 
-def known_fault(cache: Cache) -> str | None:
-    """Without a boot: empty if KVM is known to work, and None if nothing is known."""
-    if not os.path.exists("/dev/kvm"):
-        return "there is no /dev/kvm"
-    return verdict.read_text() if (verdict := _verdict(cache)).exists() else None
+def absent() -> str:
+    return "" if os.path.exists("/dev/kvm") else "there is no /dev/kvm"
 
 
-def fault(cache: Cache, vmm: type[Vmm], kit: Path, *, again: bool = False) -> str:
-    """Why it does not work, or nothing. The answer holds until the host reboots, or it is asked `again`."""
-    if (known := known_fault(cache)) is not None and not (again and os.path.exists("/dev/kvm")):
-        return known
-    with step(f"booting a guest to see whether KVM works (at most {_SECONDS} s)"):
-        found = _try_a_boot(vmm, kit)
-    for earlier in cache.path.glob("kvm-*"):
-        earlier.unlink(missing_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=cache.path, delete=False) as draft:
-        draft.write(found)
-    os.rename(draft.name, _verdict(cache))
-    return found
+def known_fault(cache: Cache, vmm: type[Vmm]) -> str:
+    """Without a boot."""
+    return verdict.read_text() if (verdict := _verdict(cache, vmm)).exists() else ""
 
 
-def _verdict(cache: Cache) -> Path:
-    return cache.path / f"kvm-{boot_id()}"
+def fault(cache: Cache, vmm: type[Vmm], kit: Path) -> str:
+    """Why it does not work, or nothing. Each VMM has its own answer, which holds until the host reboots."""
+    if not absent() and not _verdict(cache, vmm).exists():
+        with step(f"booting a guest to see whether KVM works (at most {_SECONDS} s)"):
+            found = _try_a_boot(vmm, kit)
+        with tempfile.NamedTemporaryFile("w", dir=cache.path, delete=False) as draft:
+            draft.write(found)
+        os.rename(draft.name, _verdict(cache, vmm))
+        return found
+    return absent() or known_fault(cache, vmm)
+
+
+def forget(cache: Cache) -> None:
+    for verdict in cache.path.glob("kvm-*"):
+        verdict.unlink(missing_ok=True)
+
+
+def _verdict(cache: Cache, vmm: type[Vmm]) -> Path:
+    return cache.path / f"kvm-{vmm.name}-{boot_id()}"
 
 
 def _try_a_boot(vmm: type[Vmm], kit: Path) -> str:

@@ -19,6 +19,7 @@ _MAGIC = b"hutch-1\n"
 # The size of the whole, and the number of ranges.
 _HEADER, _RANGE = struct.Struct("<8sQQ"), struct.Struct("<QQ")
 _BLOCK, _CHUNK = 4096, 1 << 20
+_MOST_RANGES = 1 << 16
 
 
 def write(layer: Path, source: int, size: int, ranges: Iterable[Range], base: int = 0) -> None:
@@ -34,7 +35,8 @@ def write(layer: Path, source: int, size: int, ranges: Iterable[Range], base: in
 
 
 def of_sparse_file(layer: Path, source: int, size: int) -> None:
-    write(layer, source, size, extents(source))
+    """With its smallest holes, or a guest could make the list as long as it liked."""
+    write(layer, source, size, joined(extents(source), size // _MOST_RANGES))
 
 
 def stack(layers: Sequence[Path], whole: int) -> None:
@@ -52,11 +54,11 @@ def covered(layers: Sequence[Path]) -> list[Range]:
     return joined(sorted(each for layer in layers for each in _listing(layer)[1]))
 
 
-def joined(ranges: Iterable[Range]) -> list[Range]:
-    """Those that touch or overlap become one. They must be in order."""
+def joined(ranges: Iterable[Range], gap: int = 0) -> list[Range]:
+    """Those that are no further apart than `gap` become one. They must be in order."""
     result: list[Range] = []
     for start, end in ranges:
-        if result and start <= result[-1][1]:
+        if result and start <= result[-1][1] + gap:
             result[-1] = result[-1][0], max(end, result[-1][1])
         else:
             result.append((start, end))

@@ -18,7 +18,8 @@ from . import layers
 STACKED = "memory"
 # With its number and its checksum.
 _LAYER, _DRAFT = "memory-{:09}-{}", "new-layer"
-_MOST_LAYERS = 16
+_DISTRUSTED = "distrusted"
+_MOST_LAYERS, _PIECE = 16, 128 << 10
 # For the guest's kernel and agent, which do not count against the limit. The kernel's part grows with the whole.
 _RESERVE, _SHARE_FOR_PAGE_TABLES = 128 << 20, 48
 _GRAIN = 2 << 20
@@ -64,27 +65,36 @@ def stack_into(directory: Path, whole: int) -> None:
     layers.stack(_layers(directory), whole)
 
 
-def add_layer(directory: Path, source: int, size: int, ranges: Iterable[layers.Range], base: int = 0) -> None:
-    """All or nothing."""
+def add_layer(directory: Path, source: int, size: int, ranges: Iterable[layers.Range] | None, base: int = 0) -> None:
+    """All or nothing. Without `ranges` it is of the whole memory, and replaces the others, which must be distrusted."""
+    earlier, whole = _layers(directory), ranges is None
+    number = int(earlier[-1].name.split("-")[1]) + 1 if earlier else 0
     try:
-        layers.write(directory / _DRAFT, source, size, ranges, base)
-        last = max((int(layer.name.split("-")[1]) for layer in _layers(directory)), default=-1)
-        (directory / _DRAFT).rename(directory / _LAYER.format(last + 1, checksum(directory / _DRAFT)))
+        layers.write(
+            directory / _DRAFT, source, size, _not_zeros(source, size, base) if ranges is None else ranges, base
+        )
+        (directory / _DRAFT).rename(directory / _LAYER.format(number, checksum(directory / _DRAFT)))
     finally:
         (directory / _DRAFT).unlink(missing_ok=True)
+    for layer in earlier * whole:
+        layer.unlink()
+    (directory / _DISTRUSTED).unlink(missing_ok=True)
+
+
+def distrust(directory: Path) -> None:
+    """Its layers lack some changes, until the next is added."""
+    (directory / _DISTRUSTED).touch()
+
+
+def is_distrusted(directory: Path) -> bool:
+    return (directory / _DISTRUSTED).exists()
 
 
 def can_build_on(directory: Path) -> bool:
-    """False if a layer has been damaged, which every later save would inherit. The next must then have all pages."""
-    try:
-        return all(layer.name.endswith(checksum(layer)) for layer in _layers(directory))
-    except OSError:
-        return False
-
-
-def keep_the_last(directory: Path) -> None:
-    for layer in _layers(directory)[:-1]:
-        layer.unlink()
+    """Also False if a layer has been damaged, which every later save would inherit."""
+    with contextlib.suppress(OSError):
+        return not is_distrusted(directory) and all(each.name.endswith(checksum(each)) for each in _layers(directory))
+    return False
 
 
 def hand_over(directory: Path, size: int, into: Path) -> None:
@@ -97,6 +107,13 @@ def hand_over(directory: Path, size: int, into: Path) -> None:
         for layer in later:
             layer.unlink()
     _link_layers(directory, into)
+
+
+def _not_zeros(source: int, size: int, base: int) -> list[layers.Range]:
+    zeros = bytes(_PIECE)
+    return layers.joined(
+        (at, at + _PIECE) for at in range(0, size, _PIECE) if os.pread(source, _PIECE, base + at) != zeros
+    )
 
 
 def _link_layers(source: Path, destination: Path) -> None:

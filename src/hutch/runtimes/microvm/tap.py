@@ -22,7 +22,8 @@ table ip hutch {{
     chain forward {{
         type filter hook forward priority filter; policy drop;
         iifname "eth0" accept
-        ip saddr {guest} ct state != invalid accept
+        ip saddr {guest} ct state established,related accept
+        ip saddr {guest} meta l4proto {{ tcp, udp }} ct state new limit rate 4000/second burst 4000 packets accept
     }}
     chain input {{
         type filter hook input priority filter; policy drop;
@@ -31,7 +32,10 @@ table ip hutch {{
     }}
 }}
 """
-_SETTINGS = {"ipv4/ip_forward": 1, "netfilter/nf_conntrack_tcp_be_liberal": 1}
+# The table of connections is in the host's kernel. The rate above and these times, in seconds, bound a guest's share.
+_BRIEF = ("udp_timeout", "udp_timeout_stream", "tcp_timeout_syn_sent", "tcp_timeout_time_wait", "tcp_timeout_close")
+_TRACKING = {"tcp_be_liberal": 1, "tcp_loose": 0, **dict.fromkeys(_BRIEF, 10)}
+_SETTINGS = {"ipv4/ip_forward": 1} | {f"netfilter/nf_conntrack_{name}": value for name, value in _TRACKING.items()}
 
 
 def make(link_address: str, owner: int, bytes_per_second: int) -> None:

@@ -35,6 +35,8 @@ class Vmm(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]
+    hands_changes_over: ClassVar[bool] = False
+    """Whether `save_devices` copies the changed pages into its jail and forgets them, so that a failure loses them."""
 
     def __init__(self, plan: Plan, pid: int) -> None:
         self._plan, self._pid = plan, pid

@@ -87,9 +87,7 @@ class Qemu(Vmm):
 
     def save_memory(self, whole: bool) -> None:
         with self._pages.changes((self._plan.directory / _backing(self._plan)).stat().st_ino) as (source, base, ranges):
-            memory.add_layer(
-                self._plan.directory, source, self._plan.ram, [(0, self._plan.ram)] if whole else ranges, base
-            )
+            memory.add_layer(self._plan.directory, source, self._plan.ram, None if whole else ranges, base)
 
     async def _execute(self, command: str, **arguments: object) -> None:
         client = qmp.QMPClient()

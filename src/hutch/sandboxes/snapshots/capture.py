@@ -58,7 +58,7 @@ class Capture:
         async with contextlib.AsyncExitStack() as after:
             snapshot = await after.enter_async_context(self._draft(sandbox, cause, contents))
             after.push_async_callback(freeze.thaw)
-            with _saving(sandbox), self._capacity.promising_disk(freeze.size):
+            with _saving(sandbox), self._capacity.promising_to_save(freeze.memory, freeze.size):
                 snapshot.contents.guest = await freeze.save(self._vault.state(snapshot.info.id), gently)
             snapshot.info.size = self._vault.size(snapshot.info.id)
             if leaving:
