@@ -40,6 +40,7 @@ def test_the_vmm_is_confined_after_a_restore_and_a_save(daemon, sandbox):
             if not status["Name"].startswith("kvm-"):  # The host kernel's own.
                 assert (status["Seccomp"], status["NoNewPrivs"], int(status["CapPrm"], 16)) == ("2", "1", 0)
                 owners |= {*status["Uid"].split(), *status["Gid"].split(), *status["Groups"].split()}
+        assert re.search(r"Max file size +(\d+)", (process / "limits").read_text())[1] == str(disk.size_for(10 << 30))
         for kind in ("pid", "mnt", "net", "ipc"):
             assert (process / "ns" / kind).readlink() != Path("/proc/self/ns", kind).readlink()
         mounts = {words[1]: words[3][:2] for words in map(str.split, (process / "mounts").read_text().splitlines())}

@@ -83,11 +83,13 @@ def test_a_full_disk_gives_enospc_and_recovers(daemon):
 
 @pytest.mark.slow
 def test_sandboxes_cannot_fill_the_hosts_disk(small_host_disk, own_daemon):
-    own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "600M"\nqueue_timeout = 0\n', parent=small_host_disk)
+    daemon = own_daemon(
+        '[pool]\nsize = 0\n[capacity]\ndisk_reserve = "600M"\nqueue_timeout = 0\n', parent=small_host_disk
+    )
     sandbox = Sandbox.create(disk="10G")
-    assert "No space left on device" in sandbox.run("cat /dev/urandom >fill").stderr
-    sandbox.run("sync")
-    os.sync()
+    while not daemon.status()["full"]:  # It is stopped early for what is still on its way to the disk.
+        assert "No space left on device" in sandbox.run("cat /dev/urandom >>fill; sync").stderr
+        os.sync()
     free = os.statvfs(small_host_disk)
     assert free.f_bavail * free.f_frsize > 300 << 20
     with pytest.raises(HostFullError, match="disk"):

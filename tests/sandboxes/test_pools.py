@@ -3,6 +3,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually, kill_and_wait
 
 from hutch import NotFoundError, Pools, Sandbox
@@ -11,17 +12,21 @@ from hutch import NotFoundError, Pools, Sandbox
 @pytest.mark.slow
 def test_the_base_pool_is_on_by_default_and_serves_the_very_first_create(own_daemon):
     own_daemon("")
+    if runtime.MICROVM:
+        eventually(lambda: Pools().list()[0].ready)
     assert Sandbox.create().last_seen.warm
     assert [(pool.image, pool.size, pool.hits) for pool in Pools().list()] == [("base", 4, 1)]
 
 
 def test_options_do_not_cost_a_hit(daemon):
     Pools().set("base", 2, wait=True)
-    sandbox = Sandbox.create(name="n", tags={"a": "b"}, env={"E": "e"}, cpus=1, memory="2G", disk="50G", processes=99)
+    limits = {"cpus": 1.5} if runtime.MICROVM else {"cpus": 1, "memory": "2G", "disk": "50G"}
+    sandbox = Sandbox.create(name="n", tags={"a": "b"}, env={"E": "e"}, processes=99, **limits)
     assert sandbox.info().warm
     assert sandbox.processes() == []
     assert json.loads(sandbox.files.read("/run/hutch/metadata.json"))["id"] == sandbox.id
-    assert sandbox.run("echo $E $(ulimit -u)").stdout == "e 99\n"
+    most = "cat /sys/fs/cgroup/commands/pids.max" if runtime.MICROVM else "ulimit -u"
+    assert sandbox.run(f"echo $E $({most})").stdout == "e 99\n"
 
 
 @pytest.mark.slow
@@ -55,7 +60,7 @@ def test_a_member_that_does_not_answer_is_never_handed_over(own_daemon):
     daemon.in_hub("ip", "link", "set", manifest["link"]["interface"], "down")
     sandbox = Sandbox.create(tags={"a": "b"})
     assert (sandbox.info().warm, sandbox.run("true").exit_code) == (False, 0)
-    assert [event.message for event in sandbox.history()] == ["cold start"]
+    assert [event.message.partition(";")[0] for event in sandbox.history()] == ["cold start"]
 
 
 @pytest.mark.slow

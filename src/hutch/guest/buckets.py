@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from . import clock, fuse, libc, system
 from .family import Family
@@ -40,7 +41,7 @@ _FLAGS = (
 )
 # Without default_permissions, gVisor would not ask for a file's size again when it is opened.
 _OPTIONS = f"rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={fuse.MAX_READ}"
-_MS_RDONLY, _MS_NOSUID_NODEV, _DETACH = 1, 6, 2
+_MS_RDONLY, _DETACH = 1, 2
 _CHECK_SECONDS, _START_SECONDS, _STALL_SECONDS, _RETRY_SECONDS = 35, 20, 8, 2
 _FAILURE = re.compile(r"ERROR : (.*): vfs cache: failed to upload try #\d+, will retry in \S+ (.*)", re.DOTALL)
 _ENOUGH_FAILURES = 8
@@ -79,7 +80,7 @@ class Mount:
             )
             raise Refusal("conflict" if status >= 500 else "invalid", f"The bucket cannot be listed. {said}")
 
-    def start(self, family: Family) -> None:
+    def start(self, kernel: Kernel, family: Family) -> None:
         if os.path.exists(self.path) and not os.path.isdir(self.path):
             raise Refusal("invalid", "That is a file, not a directory.")
         os.makedirs(self.path, exist_ok=True)
@@ -92,13 +93,15 @@ class Mount:
             undo.callback(os.close, device)
             undo.enter_context(ours)
             options = f"fd={device},{_OPTIONS}"
-            libc.call("mount", "bucket", self.path, "fuse", _MS_NOSUID_NODEV | _MS_RDONLY * self._read_only, options)
+            source, kind = kernel.fuse_source()
+            system.mount(source, self.path, kind, system.NOSUID_NODEV | _MS_RDONLY * self._read_only, options)
             undo.callback(self._detach)
             rclone = self._spawn(stand_in, theirs.fileno(), family.enter())
             undo.pop_all()
         threading.Thread(target=fuse.FuseRelay(device, ours).run, daemon=True).start()
         rclone.returncode, self.pid, self._gone = 0, rclone.pid, threading.Event()  # The process table reaps it.
-        threading.Thread(target=self._keep_running, args=[rclone, family, self._gone], daemon=True).start()
+        again = partial(self.start, kernel, family)
+        threading.Thread(target=self._keep_running, args=[rclone, again, self._gone], daemon=True).start()
 
     def await_rclone(self) -> None:
         """On another thread, since a look at a mount that rclone never took over would never end."""
@@ -198,7 +201,9 @@ class Mount:
             preexec_fn=join,
         )
 
-    def _keep_running(self, rclone: "subprocess.Popen[bytes]", family: Family, gone: threading.Event) -> None:
+    def _keep_running(
+        self, rclone: "subprocess.Popen[bytes]", again: Callable[[], None], gone: threading.Event
+    ) -> None:
         """A careless `kill -9 -1` takes rclone too. The next one sends what it had not."""
         assert rclone.stdout
         with rclone.stdout:
@@ -210,7 +215,7 @@ class Mount:
         time.sleep(0.2)
         if self.wanted:
             self._detach()
-            self.start(family)
+            again()
 
     def _detach(self) -> None:
         with contextlib.suppress(OSError):
@@ -232,7 +237,7 @@ class Mounts:
         (mount := Mount(id, path, prefix, read_only, endpoint, self._private)).check()
         if id not in self._all:
             self._family = self._family or self._kernel.family("buckets")
-            mount.start(self._family)
+            mount.start(self._kernel, self._family)
             mount.await_rclone()
             self._all[id] = mount
 

@@ -40,6 +40,9 @@ class Gvisor(Kernel):
         system.write_file(_MEMINFO, "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in sizes.items()))
         resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
 
+    def fuse_source(self) -> tuple[str, str]:
+        return "bucket", "fuse"
+
     def freeze(self) -> None:
         pass
 

@@ -15,6 +15,10 @@ class Kernel(ABC):
     def limit(self, memory: int, processes: int) -> None: ...
 
     @abstractmethod
+    def fuse_source(self) -> tuple[str, str]:
+        """The source and type of a FUSE mount whose server has heard of each close by the time that it returns."""
+
+    @abstractmethod
     def freeze(self) -> None:
         """Before a save."""
 

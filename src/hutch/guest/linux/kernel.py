@@ -8,6 +8,7 @@ import resource
 import struct
 import time
 from collections.abc import Callable
+from itertools import count
 
 from .. import system
 from ..family import Family
@@ -32,6 +33,7 @@ _SETTINGS = {
     "fs/inotify/max_user_instances": 1024,
 }
 _ADD_ENTROPY, _RESEED = 0x4008_5203, 0x5207
+_ADD_A_LOOP_DEVICE = 0x4C80
 _VICTIM = re.compile(rb"Killed process (\d+) \((.*)\) total-vm:\d+kB, anon-rss:(\d+)kB")
 _REPORTED_AT_ONCE = 100
 _LONGEST_DELAY = 30 * 10**9
@@ -60,6 +62,7 @@ class Linux(Kernel):
     def __init__(self, booted_at: int) -> None:
         self.volumes = Volumes()
         self._frozen: list[str] = []
+        self._loop_numbers = count(1000)  # Clear of those that programs take.
         _set_clock(booted_at)
         os.set_inheritable(_UPPER, False)
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
@@ -96,6 +99,11 @@ class Linux(Kernel):
 
     def limit_disk(self, size: int) -> None:
         system.write_file(f"{_DISK}/reserved_clusters", str(max(self._blocks - size // self._block, 0)))
+
+    def fuse_source(self) -> tuple[str, str]:
+        """Linux waits for that only if the mount is of a block device, though it never reads the device."""
+        with open("/dev/loop-control", "rb") as control:
+            return f"/dev/loop{fcntl.ioctl(control, _ADD_A_LOOP_DEVICE, next(self._loop_numbers))}", "fuseblk"
 
     def freeze(self) -> None:
         """A copy's processes then run no instruction before it has the time and entropy of its own."""

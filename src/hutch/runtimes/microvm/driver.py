@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -144,7 +143,8 @@ class MicroVm:
         plan = self.plan(directory := launch.directory, launch.shape)
         namespaces.enter_network(launch.network_namespace)
         tap.make(launch.address, jail.owner_of(directory), self.settings.network_rate)
-        made = jail.Jail(directory, self.vmm.name, plan.ram + 2 * _LARGEST_STATE)
+        largest_file = max(plan.ram, disk.size_for(launch.shape.disk))
+        made = jail.Jail(directory, self.vmm.name, plan.ram + 2 * _LARGEST_STATE, largest_file)
         made.bind(self.program, jail.KIT)
         made.bind(launch.rootfs, jail.IMAGE)
         made.bind(directory / disk.NAME, disk.NAME, writable=True)
@@ -152,7 +152,4 @@ class MicroVm:
             made.put(jail.STATE, (state / jail.STATE).read_bytes())
         else:
             made.put(jail.INITRAMFS, initramfs.for_guest(self.program, launch))
-        pid = self.vmm.spawn(plan, made, bool(state), launch.cgroup, console)
-        largest = max(plan.ram, disk.size_for(launch.shape.disk))
-        resource.prlimit(pid, resource.RLIMIT_FSIZE, (largest, largest))
-        return pid
+        return self.vmm.spawn(plan, made, bool(state), launch.cgroup, console)

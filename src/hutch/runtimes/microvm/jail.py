@@ -22,8 +22,8 @@ _OOM_SCORE = "500"
 class Jail:
     """Made on a thread that is left in its namespaces. `root` is where Firecracker's jailer expects it."""
 
-    def __init__(self, directory: Path, program: str, size: int) -> None:
-        self.id, self.owner = directory.name, owner_of(directory)
+    def __init__(self, directory: Path, program: str, size: int, largest_file: int) -> None:
+        self.id, self.owner, self._largest_file = directory.name, owner_of(directory), largest_file
         self.base = directory / "jail"
         self.root = self.base / program / self.id / "root"
         namespaces.unshare(namespaces.MOUNT)
@@ -52,7 +52,8 @@ class Jail:
             doors = [undo.enter_context(open(path, "w")).fileno() for path in cgroup.entrances()]
             nothing = undo.enter_context(open(os.devnull))
             undo.callback(os.close, proc := os.open("/proc", os.O_PATH))
-            script = "".join(f"echo 0 >&{door} && exec {door}>&- && " for door in doors) + 'exec "$@"'
+            script = "".join(f"echo 0 >&{door} && exec {door}>&- && " for door in doors)
+            script += f'ulimit -f {self._largest_file // 512} && exec "$@"'
             os.chdir(self.root)
             if enter:
                 namespaces.pivot_root(self.root)

@@ -16,7 +16,7 @@ from ...host.progress import step
 KERNEL, BUSYBOX, MODULES = "vmlinux", "busybox", "modules"
 _PACKAGE = "linux-image-cloud-amd64"
 # The rest, FUSE and cgroups among it, is built in.
-_WANTED = ("virtio_mmio", "virtio_blk", "virtio_net", "erofs", "overlay", "tcp_diag")
+_WANTED = ("virtio_mmio", "virtio_blk", "virtio_net", "erofs", "overlay", "loop", "tcp_diag")
 # What the modules' own lists leave out: EROFS asks for this algorithm by name.
 _FIRST = ("crc32c_generic",)
 # Of the boot protocol's header: how many sectors of set-up code follow the first, and where the kernel lies after them.
