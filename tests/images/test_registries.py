@@ -52,8 +52,7 @@ def test_credentials_come_from_the_client_and_are_not_kept(daemon, registry, tmp
     again = daemon.cli("image", "pull", reference, "--name", "two", env={"DOCKER_CONFIG": str(tmp_path)})
     assert (again.stdout, "layer" in again.stderr) == ("two\n", False)
     assert Images().get("one").id == Images().get("two").id
-    search = ["grep", "-rlsD", "skip", "--exclude=rootfs-*", "-e", "made up", "-e", auth, daemon.home]
-    assert subprocess.run(search, capture_output=True).stdout == b""
+    assert daemon.files_with("made up", auth) == []
     with pytest.raises(BuildError, match="manifest unknown"):
         pull(registry, f"{registry.host}/private:absent")
 

@@ -136,9 +136,8 @@ def test_it_is_in_no_snapshot_record_log_or_reply_and_outlives_them_all(world, d
         world.site.requests.clear()
         shell(sandbox, use)
         assert last(world) == VALUE
-    files = [p for p in daemon.home.rglob("*") if p.is_file() and p.parent.name != "parts" and p.name != "network"]
-    assert [path for path in files if VALUE.encode() in path.read_bytes()] == []
-    assert any(STARS.encode() in path.read_bytes() for path in daemon.home.glob("snapshots/*/*"))
+    assert daemon.files_with(VALUE) == []
+    assert "snapshots" in [path.parent.parent.name for path in daemon.files_with(STARS)]
     for path in ("/secrets", "/secrets/KEY", "/sandboxes", "/events", "/snapshots"):
         assert VALUE not in daemon.http.get(path).text
 

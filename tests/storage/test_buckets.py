@@ -153,9 +153,8 @@ def test_a_mount_survives_a_pause_a_fork_a_restart_and_a_careless_kill_and_its_k
         assert s3.get(f"lasting/{each.id}") == b"before\n"
     sandbox.restore(snapshot)
     assert sandbox.files.read("/bucket/before") == b"before\n"
-    files = [p for p in daemon.home.rglob("*") if p.is_file() and p.parent.name != "parts" and p.name != "network"]
-    told = b"".join([*(path.read_bytes() for path in files), daemon.http.get("/sandboxes?destroyed=true").content])
-    assert not any(key.encode() in told for key in KEYS.values())
+    assert daemon.files_with(*KEYS.values()) == []
+    assert not any(key in daemon.http.get("/sandboxes?destroyed=true").text for key in KEYS.values())
 
 
 def test_wrong_keys_and_the_like_are_refused_and_change_nothing(daemon, s3, sandbox):

@@ -17,6 +17,7 @@ import httpx
 
 from hutch.home import Home
 from hutch.host import kernel
+from hutch.host.disks import extents
 from hutch.host.programs import PATH
 from hutch.network.hub import Link
 
@@ -143,6 +144,16 @@ class Daemon:
 
     def egress_pid(self):
         return json.loads((self.home / "egress.json").read_text())["pid"]
+
+    def files_with(self, *texts):
+        """Those of the home, but for images and runtimes, that have any. Some have holes of many gigabytes."""
+        found = []
+        for path in self.home.rglob("*"):
+            if path.is_file() and not path.is_relative_to(self.home / "parts") and path.name != "network":
+                with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                    pieces = (os.pread(file.fileno(), end - start, start) for start, end in extents(file.fileno()))
+                    found += [path] * any(text.encode() in piece for piece in pieces for text in texts)
+        return found
 
     def debris(self):
         """Files that belong to no listed snapshot or paused sandbox."""

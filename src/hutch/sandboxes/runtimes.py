@@ -39,7 +39,9 @@ class Runtimes:
         return self._ready[name]
 
     def recipe(self, installed: Installed, rootfs: str, settings: Settings, limits: Limits) -> Recipe:
-        processors = min(ceil(limits.cpus), len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
+        # On a busy host, emulated processors spend their time waiting for each other, and may hang a boot.
+        most = 1 if installed.emulated else min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS)
+        processors = min(ceil(limits.cpus), most)
         return Recipe(
             rootfs=rootfs,
             kind=installed.name,

@@ -27,6 +27,8 @@ _LINKS = {"fd": "/proc/self/fd", **{n: f"/proc/self/fd/{i}" for i, n in enumerat
 _SETTINGS = {
     # A command that is killed for memory is the user's affair, and a list of all processes would flood the console.
     "vm/oom_dump_tasks": 0,
+    # Programs reserve far more than they use, and a small guest would refuse what a large host allows.
+    "vm/overcommit_memory": 1,
     "net/ipv4/ping_group_range": "0 2147483647",
     "net/ipv6/conf/eth0/disable_ipv6": 1,
     "fs/inotify/max_user_watches": 1 << 19,

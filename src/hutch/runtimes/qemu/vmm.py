@@ -28,7 +28,7 @@ _BARE = [
 ]
 _MACHINE = "microvm,acpi=on,pcie=off,usb=off,rtc=on,mem-merge=off,dump-guest-core=off,suppress-vmdesc=on"
 _KVM = ["-accel", "kvm", "-cpu", "host,vmx=off,svm=off"]
-_EMULATED = ["-accel", "tcg,thread=multi,tb-size=128", "-cpu", "max,la57=off,svm=off"]
+_EMULATED = ["-accel", "tcg,tb-size=128", "-cpu", "max,la57=off,svm=off"]
 _REBOOT = " reboot=t"
 
 
