@@ -64,7 +64,6 @@ def test_without_kvm_a_microvm_is_refused_with_the_reason_and_nothing_takes_its_
 
 
 @pytest.mark.slow
-@pytest.mark.sample
 @pytest.mark.microvm_only
 def test_runtimes_run_side_by_side_and_files_go_from_one_to_another(own_daemon):
     daemon = own_daemon("[pool]\nsize = 1\n[runtimes]\n")

@@ -67,6 +67,7 @@ def test_none_reaches_nothing_and_says_so_at_once(world, daemon):
     assert world.lookups == world.arrivals == []
 
 
+@pytest.mark.sample
 def test_an_allow_list_resolves_and_reaches_nothing_else(world, daemon):
     sandbox = Sandbox.create(network={"allow": ["*.example.com:7", "other.example.net"], "deny": ["bad.example.com"]})
     hosts = "a.b.example.com", "other.example.net", "bad.example.com", "example.com", "leak.example.org", WEB

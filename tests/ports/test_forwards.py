@@ -30,6 +30,7 @@ def test_many_connections_at_once_byte_for_byte(serving):
         assert list(threads.map(lambda data: echoed(link, data) == data + b"bye", payloads)) == [True] * len(payloads)
 
 
+@pytest.mark.sample
 def test_the_guest_may_end_its_half_first(serving):
     with serving.forward(8) as link, connect(link) as peer:
         assert peer.makefile("rb").read() == b"first"

@@ -120,6 +120,7 @@ def test_a_large_directory_is_listed_whole(sandbox):
     assert [entry.name for entry in sandbox.files.list()] == [f"{n:04}" for n in range(1, 9001)]
 
 
+@pytest.mark.sample
 def test_a_tree_goes_both_ways_with_its_modes_times_and_links(sandbox, tmp_path):
     (source := tmp_path / "source").mkdir()
     build = r"""

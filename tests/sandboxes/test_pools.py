@@ -18,6 +18,7 @@ def test_the_base_pool_is_on_by_default_and_serves_the_very_first_create(own_dae
     assert [(pool.image, pool.size, pool.hits) for pool in Pools().list()] == [("base", 4, 1)]
 
 
+@pytest.mark.sample
 def test_options_do_not_cost_a_hit(daemon):
     Pools().set("base", 2, wait=True)
     limits = {"cpus": 1.5} if runtime.MICROVM else {"cpus": 1, "memory": "2G", "disk": "50G"}

@@ -10,6 +10,7 @@ from support.daemon import eventually
 from hutch import ConflictError, InvalidError, NotFoundError, Sandbox, WaitTimeoutError
 
 
+@pytest.mark.sample
 def test_output_is_exact_bytes_and_an_exit_code_is_a_result(sandbox):
     data = bytes(range(256)) * 20_000
     result = sandbox.run("cat; printf '\\377oops' >&2; exit 3", stdin=data)

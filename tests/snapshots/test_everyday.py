@@ -7,6 +7,7 @@ from support.oci import with_a_shell
 from hutch import Images, Sandbox
 
 
+@pytest.mark.sample
 def test_snapshot_fork_pause_and_restore(daemon, sandbox):
     start_keeper(sandbox)
     remember(sandbox, "first")

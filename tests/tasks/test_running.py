@@ -13,6 +13,7 @@ STUBBORN = "setsid sh -c 'trap \"echo child >>said\" TERM; while :; do sleep 0.0
 STUBBORN += "trap 'echo parent >>said; wait' TERM; echo up; wait"
 
 
+@pytest.mark.sample
 def test_a_task_goes_through_its_states_as_a_user_who_owns_the_workspace(daemon):
     command = 'id -un; stat -c %U . made ~/cache; echo $A; cat "$HUTCH_PROMPT_FILE"; ls -A'
     agent = {"kind": "command", "command": command, "prompt": "$(do) 'it'\n"}
