@@ -65,7 +65,8 @@ class EmulatedHost:
         (self._scratch / "initramfs").write_bytes(initramfs.running(self._parts, _FIRST, files))
         qemu = [
             *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio"),
-            *("-M", "q35", "-accel", "tcg,thread=multi", "-cpu", "EPYC,+svm,+npt", "-smp", "2", "-m", "8G"),
+            # With two processors, it now and then panics when its kernel patches its own code.
+            *("-M", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-smp", "1", "-m", "8G"),
             *("-kernel", self._parts / "vmlinuz", "-initrd", "initramfs"),
             *("-append", "console=ttyS0 quiet loglevel=1 panic=-1 mitigations=off tsc=reliable nowatchdog"),
             *("-drive", "file=disk,format=raw,if=virtio,cache=unsafe,discard=unmap"),

@@ -85,11 +85,8 @@ class Doctor:
             await namespaces.in_new_thread(partial(_try_disk, scratch))
         with self._check("port", "Choose another with HUTCH_PORT, or `port` under [server].") as finding:
             self._try_port(config, finding)
-        with self._check("kvm", "Only microVMs need it. Check that the Debian mirror can be reached.") as finding:
-            try:
-                finding.detail = _kvm_verdict(try_kvm(self._cache, config), config)
-            except HutchError as error:
-                finding.outcome, finding.detail = "warning", f"not tried: {error}"
+        if self.healthy:
+            self._try_kvm(config)
         supplies = None
         with self._check(
             "runtime", "Check that the Debian mirror can be reached, or set one under [setup]."
@@ -101,6 +98,13 @@ class Doctor:
             fix = "Make room or lower [capacity]'s reserves, and allow root user namespaces and ptrace."
             with self._check("sandbox", fix) as finding:
                 finding.detail = await _try_sandbox(scratch, config, supplies)
+
+    def _try_kvm(self, config: Config) -> None:
+        with self._check("kvm", "Only microVMs need it. Check that the Debian mirror can be reached.") as finding:
+            try:
+                finding.detail = _kvm_verdict(try_kvm(self._cache, config), config)
+            except HutchError as error:
+                finding.outcome, finding.detail = "warning", f"not tried: {error}"
 
     def _try_port(self, config: Config, finding: Finding) -> None:
         if self._home.is_served():
