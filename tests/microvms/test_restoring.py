@@ -26,6 +26,7 @@ ON_RESUME = """
 import contextlib, os, sys, time
 open("/sys/fs/cgroup/cgroup.procs", "w").write("0")
 os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(99))
+time.clock_settime(time.CLOCK_REALTIME, time.time() - 60)
 timer = os.timerfd_create(time.CLOCK_REALTIME)
 os.timerfd_settime(timer, flags=os.TFD_TIMER_ABSTIME | os.TFD_TIMER_CANCEL_ON_SET, initial=time.time() + 1e6)
 print(flush=True)
