@@ -7,7 +7,7 @@ import pytest
 from support.emulated_host import EmulatedHost
 
 pytestmark = [pytest.mark.emulated, pytest.mark.timeout(1500)]
-ON_GVISOR = "eats_all_memory or cpu_limit_holds or larger_than_memory"
+ON_GVISOR = "eats_all_memory or cpu_limit_holds"
 
 
 @pytest.fixture(scope="module")

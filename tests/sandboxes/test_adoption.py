@@ -14,8 +14,7 @@ from hutch import Sandbox
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-@pytest.mark.sample
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGKILL, marks=pytest.mark.sample), signal.SIGTERM])
 def test_sandboxes_and_their_output_outlive_the_daemon(daemon, number):
     idle, busy = Sandbox.create(name="idle", ttl="1h"), Sandbox.create(tags={"a": "b"})
     process = busy.start("for i in $(seq 60); do echo $i; sleep .05; done; read line; echo $line")

@@ -6,6 +6,7 @@ import time
 import pexpect
 import pyte
 
+from . import runtime
 from .daemon import HUTCH
 
 
@@ -30,7 +31,7 @@ class Screen:
         self.child.setwinsize(rows, columns)
 
     def shows(self, text, seconds=20):
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + seconds * runtime.PATIENCE
         while text not in (shown := "\n".join(self._display.display)):
             assert time.monotonic() < deadline, f"{text!r} is not on the screen:\n{shown}"
             with contextlib.suppress(pexpect.TIMEOUT, pexpect.EOF):

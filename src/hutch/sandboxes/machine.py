@@ -204,7 +204,10 @@ class Machine:
             # Only now, so that a machine that still answers to its first key still has its first limits.
             self.allotment.apply(limits)
         except (HutchError, OSError) as error:
-            raise ClaimFailed(f"The sandbox could not be given its identity and limits: {error}") from error
+            said = "" if self.alive else self.read_console()
+            raise ClaimFailed(
+                f"The sandbox could not be given its identity and limits: {error}\n{said}".strip()
+            ) from error
 
     def clock(self) -> Arguments:
         """For the calls that thaw a guest, if it keeps its own time."""
