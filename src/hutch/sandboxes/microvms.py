@@ -15,7 +15,7 @@ from ..runtimes.interface import TooSlow
 from ..runtimes.microvm.memory import ram_for
 from ..runtimes.microvm.volumes import servers
 from .allotment import Allotment
-from .channel import Channel
+from .channel import CALL_SECONDS, Channel
 from .console import Console
 from .manifest import Manifest
 from .memory import MemoryGuard, Victim
@@ -80,7 +80,7 @@ class MicroVmAllotment(Allotment):
 
     async def settled(self) -> None:
         if self._telling:
-            await asyncio.wait([self._telling])
+            await asyncio.wait([self._telling], timeout=CALL_SECONDS)
 
     def heap(self) -> int:
         return 0
@@ -93,9 +93,12 @@ class MicroVmAllotment(Allotment):
     async def _tell(self, size: int, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await asyncio.wait([earlier])
-        with contextlib.suppress(HutchError):
-            return await self._channel.call("limit_disk", {"size": size}, NoneType, urgent=True)
-        self._disk_limit = -1
+        while size == self._disk_limit:
+            try:
+                return await self._channel.call("limit_disk", {"size": size}, NoneType, urgent=True)
+            except HutchError as error:
+                if not isinstance(error.__cause__, TimeoutError):  # A busy guest must not be left with a full disk.
+                    self._disk_limit = -1
         return None
 
 
