@@ -152,7 +152,7 @@ class Daemon:
             if path.is_file() and not path.is_relative_to(self.home / "parts") and path.name != "network":
                 with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                     pieces = (os.pread(file.fileno(), end - start, start) for start, end in extents(file.fileno()))
-                    found += [path] * any(text.encode() in piece for piece in pieces for text in texts)
+                    found += [path] * any(os.fsencode(text) in piece for piece in pieces for text in texts)
         return found
 
     def debris(self):
