@@ -13,7 +13,7 @@ import pytest
 from support import runtime
 from support.daemon import HUTCH
 
-from hutch import ConflictError, HostError, Sandbox, Task
+from hutch import HostError, HutchError, Sandbox, Task
 from hutch.runtimes.firecracker.install import RELEASE, download
 
 
@@ -73,13 +73,17 @@ def test_runtimes_run_side_by_side_and_files_go_from_one_to_another(own_daemon):
         (runtime.NAME, False),
     ]
     chosen.files.write("note", "from a microVM")
-    with pytest.raises(ConflictError, match=f"saved on {runtime.NAME}"):
-        Sandbox.create(snapshot=chosen.snapshot(), runtime="gvisor")
+    agent, elsewhere = (
+        {"kind": "command", "command": "uname -v >kernel"},
+        {"snapshot": chosen.snapshot().id, "runtime": "gvisor"},
+    )
+    for use in (lambda: Sandbox.create(**elsewhere), lambda: Task.submit({"agent": agent, "sandbox": elsewhere})):
+        with pytest.raises(HutchError, match=f"saved on {runtime.NAME}"):
+            use()
     files = chosen.snapshot(files_only=True)
     daemon.restart()
     copies = [Sandbox.create(snapshot=files), Sandbox.create(snapshot=files, runtime="gvisor")]
     found = [(each.info().runtime, each.files.read("note")) for each in (chosen, *copies)]
     assert found == [(name, b"from a microVM") for name in (runtime.NAME, runtime.NAME, "gvisor")]
-    agent = {"kind": "command", "command": "uname -v >kernel"}
     (task := Task.submit({"agent": agent, "sandbox": {"runtime": runtime.NAME}})).wait()
     assert b"Debian" in task.artifact()

@@ -78,8 +78,10 @@ def test_its_disk_and_its_link_have_rates(own_daemon):
 def test_its_memory_and_its_disk_keep_their_sizes(sandbox):
     snapshot = sandbox.snapshot()
     for change in ({"memory": "2G"}, {"disk": "20G"}):
-        with pytest.raises(ConflictError, match="that it booted with"):
+        with pytest.raises(ConflictError, match="which a microVM keeps"):
             snapshot.fork(**change)
+    with pytest.raises(ConflictError, match="larger than this host"):
+        Sandbox.create(memory="4T")
     assert snapshot.fork(cpus=1, processes=64)[0].run("cat /sys/fs/cgroup/commands/pids.max").stdout == "64\n"
     (larger,) = sandbox.snapshot(files_only=True).fork(memory="2G")
     assert int(larger.run("grep MemTotal /proc/meminfo").stdout.split()[1]) >= 2 << 20

@@ -205,7 +205,7 @@ def test_a_disk_that_is_full_of_random_data_is_saved_and_restored(daemon):
     sandbox = Sandbox.create(disk="300M", memory="128M")
     assert "No space left" in sandbox.run("cat /dev/urandom >fill").stderr
     digest = sandbox.run("md5sum fill").stdout
-    with pytest.raises(ConflictError, match=r"disk (in use|that it booted with)"):
+    with pytest.raises(ConflictError, match=r"disk( in use|, which a microVM keeps)"):
         sandbox.fork(disk="100M")
     snapshot = sandbox.snapshot()
     sandbox.pause()
@@ -231,7 +231,7 @@ def test_saving_a_sandbox_near_its_memory_limit_kills_nothing_and_keeps_the_limi
     time.sleep(1)
     assert holder.info().exit_code is None
     assert sandbox.run(["python3", "-c", "kept = [b'x' * (1 << 20) for _ in range(700)]"]).oom_killed
-    with pytest.raises(ConflictError, match=r"memory (in use|that it booted with)"):
+    with pytest.raises(ConflictError, match=r"memory( in use|, which a microVM keeps)"):
         snapshot.fork(memory="128M")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..models.errors import InvalidError
 from ..sdk.manifests import Source
-from .arguments import Parser, environment_of
+from .arguments import RUNTIMES, Parser, environment_of
 from .reach import add_rule_options, network_of
 
 
@@ -26,6 +26,7 @@ def read_task(parser: Parser, words: list[str]) -> tuple[Source, argparse.Namesp
     add("--repo-secret", metavar="NAME", help="the secret that has the git host's token")
     add("--push-branch", metavar="BRANCH", help="push the result there")
     add("--image", help="default: base")
+    add("--runtime", choices=RUNTIMES)
     add("--cpus", metavar="N")
     add("-m", "--memory", metavar="SIZE")
     add("--disk", metavar="SIZE")
@@ -76,7 +77,7 @@ def _from_flags(options: argparse.Namespace, command: list[str]) -> dict[str, An
         "metadata": same("id", "name") | {"labels": labels_of(options)},
         "repository": same("branch", "commit", "from_task", "push_branch")
         | {"url": options.repo, "secret": options.repo_secret},
-        "sandbox": same("image", "cpus", "memory", "disk")
+        "sandbox": same("image", "runtime", "cpus", "memory", "disk")
         | {"env": environment_of(options), "secrets": options.secret, "network": network_of(options)},
         "agent": same("model", "max_cost", "max_turns", "base_url")
         | {"kind": kind, "prompt": _prompt(options), "command": command},

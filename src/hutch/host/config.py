@@ -22,10 +22,12 @@ from ..models.fields import (
     Request,
     RuntimeName,
     Size,
+    between,
     explain,
     matching,
 )
 from ..models.rules import ALL_PORTS, host_name, parse_rule
+from ..models.units import format_size
 
 DEFAULT_PORT = 8122
 _FIRECRACKER_RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
@@ -118,14 +120,17 @@ class Setup(Request):
     firecracker_releases: Annotated[str, AfterValidator(web_url)] = _FIRECRACKER_RELEASES
 
 
+_Rate = Annotated[Size, between(1 << 20, 1 << 40, format_size)]
+
+
 class Runtimes(Request):
     """The rates are each microVM's, a second."""
 
     default: RuntimeName = "gvisor"
     emulation: bool = True
-    disk_rate: Annotated[Size, Field(ge=1 << 20)] = 512 << 20
+    disk_rate: _Rate = 512 << 20
     disk_operations: Annotated[int, Field(ge=100)] = 50_000
-    network_rate: Annotated[Size, Field(ge=1 << 20)] = 512 << 20
+    network_rate: _Rate = 512 << 20
 
 
 class Timeouts(Request):

@@ -9,9 +9,9 @@ from ..host.cache import Cache, content_key
 from ..host.checksums import checksum
 from ..host.config import Config, Runtimes
 from ..host.parts import link_or_copy
-from ..models.errors import ConflictError, HostError
+from ..models.errors import ConflictError
 from ..models.fields import RuntimeName
-from .firecracker.install import find_firecracker
+from .firecracker.install import find_firecracker, must_download
 from .firecracker.vmm import Firecracker
 from .gvisor.driver import Gvisor
 from .gvisor.install import find_runsc
@@ -53,11 +53,9 @@ def install(name: RuntimeName, cache: Cache, config: Config) -> Installed:
     if platform.machine() != "x86_64":
         raise ConflictError(f"The {name} runtime cannot work here: it needs an x86-64 host.")
     _refuse_without_kvm(name, config.runtimes, kvm.absent())
-    try:
-        kit, build = _kit(name, cache, config)
-    except HostError:  # It is no use to get it some other way if it could not run.
+    if name == Firecracker.name and must_download(cache, config.setup):
         _refuse_without_kvm(name, config.runtimes, kvm.known_fault(cache, Qemu))
-        raise
+    kit, build = _kit(name, cache, config)
     _refuse_without_kvm(name, config.runtimes, fault := kvm.fault(cache, _VMMS[name], kit))
     return Installed(name, kit, kit.name, build, fault)
 

@@ -282,7 +282,7 @@ class Machine:
 
     def read_console(self) -> str:
         text = self._console.read() + self._runtime.crash_report(self.directory)
-        return text.replace("\0", "")
+        return text.replace("\0", "").replace("\r\n", "\n")
 
     def kill(self) -> None:
         """Never asks the guest for anything, so it works whatever state that is in."""

@@ -98,15 +98,17 @@ def check_fit(origin: Origin, runtime: str, memory: int, disk: int) -> None:
     """Raises unless its guest, if it has one, can go on with those."""
     if not (guest := origin.guest):
         return
-    advice = "A snapshot of files alone has no such ties."
+    advice = "One of files alone (`--files-only`) starts on any runtime, with any limits."
     if runtime != origin.recipe.kind:
-        raise ConflictError(f"Its memory was saved on {origin.recipe.kind}, and cannot run on {runtime}. {advice}")
+        saved = f"The snapshot's memory was saved on {origin.recipe.kind}"
+        raise ConflictError(f"{saved}, and cannot run on {runtime}. {advice}")
     for what, limit, used, before in (
         ("memory", memory, guest.held, guest.limits.memory),
         ("disk", disk, guest.stored, guest.limits.disk),
     ):
         if origin.recipe.shape and limit != before:
-            raise ConflictError(f"A microVM keeps the {format_size(before)} of {what} that it booted with. {advice}")
+            kept = f"The snapshot has {format_size(before)} of {what}, which a microVM keeps"
+            raise ConflictError(f"{kept}, so it cannot run with {format_size(limit)}. {advice}")
         if limit < min(used, before):
             raise ConflictError(
                 f"It has {format_size(used)} of {what} in use, more than the limit of {format_size(limit)}."

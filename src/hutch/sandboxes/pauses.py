@@ -9,7 +9,6 @@ from functools import partial
 from ..models.errors import HostError, HutchError
 from ..models.records import PauseCause
 from ..store import snapshots as stored
-from ..telemetry.logs import log
 from .background import Background
 from .buckets import Pending
 from .capacity import Capacity
@@ -90,7 +89,7 @@ class Pauses:
             try:
                 await self.wake(sandbox)
             except HutchError as error:
-                log.warning("cannot resume a sandbox", sandbox=sandbox.info.id, error=str(error))
+                self._ledger.note(sandbox, "resume_failed", str(error)[:1000])
 
         for sandbox in self._directory:
             if sandbox.info.paused_by == "shutdown":

@@ -11,8 +11,10 @@ from ..host.parts import Parts
 from ..images.catalog import Settings
 from ..models.errors import ConflictError
 from ..models.fields import RuntimeName
+from ..models.units import format_size
 from ..runtimes.catalog import Installed, has_own_kernel, install, open_runtime
 from ..runtimes.interface import Runtime, Shape
+from ..runtimes.microvm.memory import ram_for
 from .origin import Recipe
 
 _MOST_PROCESSORS = 32
@@ -54,7 +56,11 @@ class Runtimes:
 
     def check_allowed(self, recipe: Recipe) -> None:
         if recipe.emulated and not self._config.runtimes.emulation:
-            raise ConflictError("Its memory was saved under emulation, and `emulation` is off under [runtimes].")
+            raise ConflictError("The sandbox was saved under emulation, and `emulation` is off under [runtimes].")
+        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if recipe.shape and ram_for(recipe.shape.memory) > host:
+            wanted = f"A microVM with {format_size(recipe.shape.memory)} of memory"
+            raise ConflictError(f"{wanted} would be larger than this host, which has {format_size(host)}.")
 
     def if_ready(self, name: str) -> Installed:
         """Otherwise the default."""

@@ -64,7 +64,7 @@ class Sandboxes:
         self.directory = directory = Directory(database)
         self.images = images = Images(config.images, database, workshop.parts, supplies.base, capacity.disk_spare)
         self.snapshots = snapshots = Catalog(database, Vault(home.snapshots), workshop.parts, directory, background)
-        origins = Origins(workshop, images, snapshots)
+        self.origins = origins = Origins(workshop, images, snapshots)
         self.spares = Spares(workshop, background, config.pool.spares, origins.of_image("", base.NAME).recipe)
         keyring = Keyring(home.key)
         self.secrets = Secrets(database, keyring, workshop.gateway)

@@ -19,6 +19,7 @@ from ..models.access import READ_ONLY, check_apart
 from ..models.errors import ConflictError, HostError, HostFullError, HutchError, InvalidError, disk_full
 from ..models.manifest import Manifest, Repository, RetryTask, Uploaded
 from ..models.tasks import TaskInfo
+from ..sandboxes.origin import check_fit
 from ..store import tasks as stored
 from .agents.adapters import adapter_for
 from .facilities import Facilities
@@ -167,7 +168,9 @@ class Submissions:
             if asked.snapshot and manifest.agent.kind != "command":
                 raise InvalidError("an agent's CLI can be added only to an image. Make one with `hutch snapshot save`")
             if asked.snapshot:
-                sandboxes.snapshots.find(project, asked.snapshot)
+                origin = sandboxes.origins.of_snapshot(snapshot := sandboxes.snapshots.find(project, asked.snapshot))
+                had = snapshot.info
+                check_fit(origin, asked.runtime or had.runtime, asked.memory or had.memory, asked.disk or had.disk)
             else:
                 sandboxes.images.find(project, asked.image or base.NAME)
         names = adapter_for(manifest.agent).secrets(sandboxes.secrets, project, asked)

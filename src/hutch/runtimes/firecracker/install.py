@@ -21,7 +21,12 @@ PROGRAMS = FIRECRACKER, JAILER = "firecracker", "jailer"
 _OLDEST = (1, 12)
 # These write a corrupt diff of a guest with over 3 GiB.
 _FAULTY = ("1.14.0", "1.14.1")
+_DOWNLOADED = f"firecracker-{RELEASE}"
 _SECONDS = 60
+
+
+def must_download(cache: Cache, setup: Setup) -> bool:
+    return not (setup.firecracker or programs.find(FIRECRACKER) or (cache.path / _DOWNLOADED).exists())
 
 
 def find_firecracker(cache: Cache, setup: Setup) -> tuple[Path, str]:
@@ -41,7 +46,7 @@ def find_firecracker(cache: Cache, setup: Setup) -> tuple[Path, str]:
             return cache.entry(f"firecracker-{checksum(pair[0])[:16]}", copy), build
         if setup.firecracker:
             raise HostError(f"{own} {fault}.")
-    found = cache.entry(f"firecracker-{RELEASE}", lambda out: download(setup.firecracker_releases, out))
+    found = cache.entry(_DOWNLOADED, lambda out: download(setup.firecracker_releases, out))
     return found, _build_of(found / FIRECRACKER)
 
 

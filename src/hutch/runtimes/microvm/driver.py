@@ -62,8 +62,10 @@ class MicroVmInstance(ProcessInstance):
         return disk.used(self._directory)
 
     def describe_exit(self, code: int | None) -> str:
-        if not code:
-            return "its kernel stopped: it panicked, or was told to reboot or halt" if code == 0 else "its VMM exited"
+        if code is None:
+            return f"{self._vmm.title} exited"
+        if code == 0:
+            return "its kernel stopped, for a reboot or a panic; `hutch logs` shows its console"
         if code < 0:
             return f"{self._vmm.title} was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"{self._vmm.title} exited with code {code}"
