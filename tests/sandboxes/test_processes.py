@@ -62,7 +62,7 @@ def test_a_timeout_ends_the_whole_tree_and_frees_its_ports(sandbox):
     script = (
         "(setsid python3 -m http.server 8000 &); until curl -so /dev/null localhost:8000; do :; done; echo up; sleep 60"
     )
-    result = sandbox.run(script, timeout=4 * min(runtime.PATIENCE, 8))
+    result = sandbox.run(script, timeout=4 * runtime.PACE)
     assert (result.timed_out, result.stdout, result.signal) == (True, "up\n", 9)
     assert sandbox.run("python3 -c \"import socket; socket.create_server(('', 8000))\"").exit_code == 0
     assert sandbox.run(["pgrep", "python3|sleep"]).exit_code == 1

@@ -10,3 +10,5 @@ PATIENCE = int(os.environ.get("HUTCH_TEST_PATIENCE", 4 if MICROVM else 1))
 SUICIDE = "echo c >/proc/sysrq-trigger" if MICROVM else "kill -9 1"
 # A file that every snapshot of memory has.
 SAVED = "state" if MICROVM else "pages.img"
+# By how much a test stretches the limits that it gives Hutch, and the work that has to fit them.
+PACE = min(PATIENCE, 12)

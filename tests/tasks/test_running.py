@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.oci import with_a_shell
 from support.tasks import GATE, events, let_go, outcome, output, run, sandbox_of, submit, until_output
@@ -101,14 +102,15 @@ def test_cancelling_in_any_state_leaks_nothing(daemon, forge):
 def test_hangs_silence_and_stages_have_limits(daemon_with):
     limits = {"no_output": 0.7, "no_progress": 1.2, "health_check": 0.1, "no_heartbeat": 1, "grace": 0.1}
     daemon = daemon_with(
-        "".join(f"timeouts.{name} = {value}\n" for name, value in limits.items()) + "timeouts.reach = 1"
+        "".join(f"timeouts.{name} = {value * runtime.PACE}\n" for name, value in (limits | {"reach": 1}).items())
     )
     unheard = submit("echo up; sleep 600", lifecycle={"on_sandbox_loss": "fail"})
     until_output(unheard, "up")
     (link,) = json.loads(daemon.in_hub("ip", "-json", "link", "show", "type", "veth"))
     daemon.in_hub("ip", "link", "set", link["ifname"], "down")
-    idle, busy = submit("sleep 2.5"), submit("timeout 2.5 sh -c 'while :; do :; done'; true")
-    talking = submit("for i in $(seq 20); do echo; sleep 0.1; done", lifecycle={"on_hang": "cancel"})
+    long = 2.5 * runtime.PACE
+    idle, busy = submit(f"sleep {long}"), submit(f"timeout {long} sh -c 'while :; do :; done'; true")
+    talking = submit(f"for i in $(seq 20); do echo; sleep {0.1 * runtime.PACE}; done", lifecycle={"on_hang": "cancel"})
     stuck = submit("echo x >a; sleep 600", lifecycle={"on_hang": "cancel"})
     assert [outcome(task) for task in (idle, busy, talking, stuck)] == [("completed", None)] * 3 + [
         ("cancelled", "hang")

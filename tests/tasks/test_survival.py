@@ -156,7 +156,7 @@ def test_a_pause_that_cannot_be_resumed_is_a_loss_and_a_pause_is_no_hang(daemon_
 
 
 def test_a_loss_late_in_setup_and_a_cancellation_while_the_log_is_stuck(daemon_with):
-    daemon = daemon_with("timeouts = {provisioning = 4, collect = 1, grace = 0}")
+    daemon = daemon_with(f"timeouts = {{provisioning = {4 * runtime.PACE}, collect = {runtime.PACE}, grace = 0}}")
     long_setup, task = (
         submit("true", setup=f"echo up; {GATE}"),
         submit(f"echo x >a; echo up; {GATE}; echo on; sleep 600"),
@@ -169,7 +169,7 @@ def test_a_loss_late_in_setup_and_a_cancellation_while_the_log_is_stuck(daemon_w
     let_go(task)
     time.sleep(0.5)
     task.cancel()
-    time.sleep(3.5)
+    time.sleep(3.5 * runtime.PACE)
     aside.replace(log)
     assert (outcome(task), output(task), task.artifact()[-3:]) == (("cancelled", "cancelled"), "up\non\n", b"+x\n")
     lose(daemon, long_setup)

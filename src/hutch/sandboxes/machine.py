@@ -216,6 +216,12 @@ class Machine:
     def disk_used(self) -> int:
         return self.instance.disk_used(str(self.manifest.disk_device)) if self.instance else 0
 
+    async def disk_room(self) -> int:
+        """A microVM has to be asked: its disk's file lacks what is still in its cache, and may keep what it deleted."""
+        if self.manifest.recipe.shape:
+            return await self.channel.call("disk_room", {}, int, urgent=True)
+        return self.allotment.limits.disk - self.disk_used()
+
     async def in_flight(self) -> bool:
         """Whether a connection to the outside may be in the middle of something."""
         return await self._workshop.gateway.in_flight(self.manifest.link.guest_address)

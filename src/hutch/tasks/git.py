@@ -61,7 +61,7 @@ async def run_git(bench: Workbench, kind: FailureKind, script: str, env: dict[st
     said = "\n".join(line for line in tail.splitlines() if not line.startswith("hint:"))
     why = f"it took over {format_duration(limit)}" if info.timed_out else last_lines(said, 3)
     message = f"The {script} of {repository.url} failed: {why}"
-    if tells_of_a_full_disk(tail) or bench.disk_is_full():
+    if tells_of_a_full_disk(tail) or await bench.disk_is_full():
         raise Failure("disk_full", f"{message}. The disk is full.")
     if info.oom_killed:
         raise Failure("out_of_memory", f"{message}. git ran out of memory.")

@@ -88,7 +88,7 @@ async def furnish(bench: Workbench) -> None:
         arguments["list_source"] = bool(manifest.setup) and task.source.exists()
         account = await bench.script("furnish", "workspace", _Account, task.settings.timeouts.provisioning, **arguments)
     except HutchError as error:
-        raise _failure(bench, error) from None
+        raise await _failure(bench, error) from None
     task.info.user, task.journal.home = account.user, account.home
 
 
@@ -112,7 +112,7 @@ async def hand_over(bench: Workbench, largest: int) -> None:
                 "baseline", "workspace", bool, limit, **workspace_arguments(task, "baseline"), **arguments
             )
     except HutchError as error:
-        raise _failure(bench, error) from None
+        raise await _failure(bench, error) from None
 
 
 async def place_files(bench: Workbench, verify: Verify) -> None:
@@ -138,6 +138,6 @@ async def place_files(bench: Workbench, verify: Verify) -> None:
         ) from None
 
 
-def _failure(bench: Workbench, error: HutchError) -> Failure:
-    full = bench.disk_is_full() or tells_of_a_full_disk(error)
+async def _failure(bench: Workbench, error: HutchError) -> Failure:
+    full = await bench.disk_is_full() or tells_of_a_full_disk(error)
     return Failure("disk_full" if full else "provisioning", f"Its workspace could not be made ready: {error}")

@@ -118,8 +118,8 @@ class Watchdog:
             before, self._activity = self._activity, await bench.sandbox.channel.call("activity", {}, Activity)
             if before and not self._activity.is_quiet(before, timeouts.health_check):
                 self._progress_at = moment
-        if bench.disk_is_full():
-            bench.note("warning", f"Its disk of {format_size(bench.sandbox.info.disk)} is full.", once=True)
+            if await bench.disk_is_full():
+                bench.note("warning", f"Its disk of {format_size(bench.sandbox.info.disk)} is full.", once=True)
         output_at = max(self._awake_since, self._attempt.output_at.timestamp() if self._attempt.output_at else 0)
         for since, limit, what in (
             (max(output_at, self._progress_at), timeouts.no_progress, "written nothing and used no CPU"),
@@ -147,7 +147,7 @@ class Watchdog:
         if info.oom_killed:
             return Failure("out_of_memory", f"{self._name} reached the memory limit of {format_size(sandbox.memory)}.")
         how = f"was ended by signal {info.signal}" if info.signal else f"exited with code {info.exit_code}"
-        if bench.disk_is_full():
+        if await bench.disk_is_full():
             return Failure("disk_full", f"{self._name} {how}, with its disk of {format_size(sandbox.disk)} full.")
         if reported:
             return reported

@@ -188,11 +188,11 @@ class Workbench:
         events = await sandboxes.directory.history(info.project, info.id, 0, 1000)
         return list(dict.fromkeys(event.message for event in events if event.type == "refused"))[-3:]
 
-    def disk_is_full(self) -> bool:
+    async def disk_is_full(self) -> bool:
         if not (machine := self.sandbox.machine):
             return False
-        with contextlib.suppress(OSError):
-            return machine.disk_used() >= _FULL * self.sandbox.info.disk
+        with contextlib.suppress(OSError, HutchError):
+            return await machine.disk_room() <= (1 - _FULL) * self.sandbox.info.disk
         return False
 
     def _id(self, step: str) -> str:

@@ -1,5 +1,7 @@
 """The calls that only the agent of a microVM takes."""
 
+import os
+
 from ..agent import Agent
 from ..connection import Connection
 from .kernel import Linux
@@ -17,6 +19,9 @@ class MicroVmAgent(Agent):
 
     def do_limit_disk(self, _: Connection, size: int) -> None:
         self._kernel.limit_disk(size)
+
+    def do_disk_room(self, _: Connection) -> int:
+        return (disk := os.statvfs("/")).f_bavail * disk.f_frsize
 
     def do_victims(self, _: Connection) -> object:
         return self._kernel.victims()
