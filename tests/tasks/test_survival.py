@@ -189,6 +189,10 @@ def test_losses_that_are_not_made_good(daemon):
         until_output(unlucky, "\n", times)
         lose(daemon, unlucky)
     assert (outcome(unlucky), len(events(unlucky, "resumed"))) == (("failed", "sandbox_lost"), 3)
+
+
+@pytest.mark.gvisor_only("Memory")
+def test_a_sandbox_that_is_lost_for_memory_is_not_resumed(daemon):
     greedy = submit("echo up; exec sleep 600", sandbox={"memory": "128M"})
     until_output(greedy, "up")
     with contextlib.suppress(NotRunningError):
