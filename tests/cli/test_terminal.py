@@ -2,6 +2,7 @@ import signal
 import time
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.screen import Screen
 
@@ -19,7 +20,7 @@ def shell(daemon, sandbox):
 
 
 def programs(sandbox):
-    return set(sandbox.run(["ps", "-e", "--no-headers", "-o", "comm"]).stdout.split()) - {"hutch-agent", "ps"}
+    return set(sandbox.run(runtime.LIST_PROGRAMS).stdout.split()) - {"hutch-agent", "ps"}
 
 
 def test_the_client_exits_with_the_shell_though_a_job_lives_on(shell):

@@ -145,9 +145,7 @@ def test_under_a_fork_bomb_or_a_hog_all_still_answers(daemon, load):
 def test_a_timeout_ends_a_fork_bomb(daemon):
     sandbox = Sandbox.create(processes=128)
     assert sandbox.run("bomb() { while :; do bomb & done; }; bomb", timeout=2).timed_out
-    assert sandbox.run(
-        "ps -N --ppid 2 -p 2 --no-headers -o comm" if runtime.MICROVM else "ps -e --no-headers -o comm"
-    ).stdout.split() == ["hutch-agent", "ps"]
+    assert sandbox.run(runtime.LIST_PROGRAMS).stdout.split() == ["hutch-agent", "ps"]
 
 
 @pytest.mark.slow

@@ -12,3 +12,5 @@ SUICIDE = "echo c >/proc/sysrq-trigger" if MICROVM else "kill -9 1"
 SAVED = "state" if MICROVM else "pages.img"
 # By how much a test stretches the limits that it gives Hutch, and the work that has to fit them.
 PACE = min(PATIENCE, 12)
+# Prints the name of each process, but for the kernel's threads.
+LIST_PROGRAMS = f"exec ps {'-N --ppid 2 -p 2' if MICROVM else '-e'} --no-headers -o comm"

@@ -1,4 +1,5 @@
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.forge import TOKEN, commit, git
 from support.tasks import events, outcome, output, run, submit
@@ -94,10 +95,11 @@ def test_a_clone_has_limits_of_time_and_disk(own_daemon, world, forge):
     daemon = own_daemon(f'[pool]\nsize = 0\nspares = 0\n[limits]\ndisk = "32M"\n{world.settings()}', world=world)
     full = run("true", repository={"url": forge.url("large")})
     assert (outcome(full), events(full, "retry")) == (("failed", "disk_full"), [])
+    staging = 4 * runtime.PACE
     with (daemon.home / "hutch.toml").open("a") as config:
-        config.write("[tasks]\ntimeouts = {clone = 0.5, staging = 4}\nretries.git.first = 60\n")
+        config.write(f"[tasks]\ntimeouts = {{clone = 0.5, staging = {staging}}}\nretries.git.first = 600\n")
     daemon.restart()
     forge.mood = lambda: 5.0
     slow = run("true", repository={"url": forge.url("large")})
-    assert (slow.last_seen.error, Sandbox.list()) == ("It was still staging after 4s.", [])
+    assert (slow.last_seen.error, Sandbox.list()) == (f"It was still staging after {staging}s.", [])
     assert "it took over 0.5s" in events(slow, "retry")[0]
