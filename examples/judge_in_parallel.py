@@ -1,9 +1,14 @@
-"""Runs several untrusted programs at once, each in a sandbox of its own, and says how each ended."""
+"""Runs several untrusted programs at once, each in a sandbox of its own, and says how each ended.
+
+It takes a time limit, such as 10s.
+"""
 
 import asyncio
+import sys
 
 from hutch import AsyncSandbox
 
+TIME_LIMIT = sys.argv[1] if len(sys.argv) > 1 else "5s"
 PROGRAMS = {
     "right": "print(sum(range(101)))",
     "wrong": "print(sum(range(100)))",
@@ -23,7 +28,7 @@ async def judge(program: str, timeout: str) -> str:
 
 
 async def main() -> None:
-    verdicts = await asyncio.gather(*(judge(program, "5s") for program in PROGRAMS.values()))
+    verdicts = await asyncio.gather(*(judge(program, TIME_LIMIT) for program in PROGRAMS.values()))
     for name, verdict in zip(PROGRAMS, verdicts, strict=True):
         print(f"{name}: {verdict}")
 

@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from support import runtime
 from support.daemon import HUTCH
 
 from hutch.cli.main import COMMANDS
@@ -77,7 +78,7 @@ def test_run_project_tests(daemon, tmp_path):
 
 @pytest.mark.slow
 def test_judge_in_parallel(daemon):
-    verdicts = python(daemon, "examples/judge_in_parallel.py").stdout.splitlines()
+    verdicts = python(daemon, "examples/judge_in_parallel.py", f"{5 * runtime.PACE}s").stdout.splitlines()
     assert verdicts == ["right: passed", "wrong: failed", "endless: timed out", "greedy: out of memory"]
 
 

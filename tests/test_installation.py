@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from support import runtime
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parent.parent
@@ -55,4 +56,4 @@ def test_a_real_projects_tests_run_in_a_warm_sandbox(own_daemon, project, tmp_pa
     done = subprocess.run(command, env=daemon.env, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "\nOK" in done.stderr and "Ran 0" not in done.stderr
-    assert [sandbox["warm"] for sandbox in daemon.report("ls", "--all")] == [True]
+    assert [sandbox["warm"] for sandbox in daemon.report("ls", "--all")] == [not runtime.MICROVM]

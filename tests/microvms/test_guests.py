@@ -56,7 +56,7 @@ def test_not_even_root_gets_past_the_size_of_its_disk(daemon):
 
 
 def test_one_that_lifts_its_limit_is_stopped_before_it_fills_the_hosts_disk(small_host_disk, own_daemon):
-    own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "700M"\n', parent=small_host_disk)
+    own_daemon('[pool]\nsize = 0\n[capacity]\ndisk_reserve = "550M"\n', parent=small_host_disk)
     sandbox = Sandbox.create(memory="128M")
     with pytest.raises(NotRunningError, match="went on writing"):
         sandbox.run(f"while :; do {LIFT_THE_DISKS_LIMIT}; head -c 20M /dev/zero >>fill; done")
