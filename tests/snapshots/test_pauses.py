@@ -117,7 +117,7 @@ def test_an_idle_sandbox_pauses_and_wakes_but_a_busy_one_does_not(daemon):
 
 
 def test_an_expiring_ttl_can_pause_and_then_starts_again(daemon):
-    sandbox = Sandbox.create(ttl=0.7, on_expiry="pause")
+    sandbox = Sandbox.create(ttl=0.7 * runtime.PACE, on_expiry="pause")
     remember(sandbox, "kept")
     eventually(lambda: sandbox.info().state == "paused")
     with pytest.raises(PausedError, match="time to live"):
