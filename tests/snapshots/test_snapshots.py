@@ -314,12 +314,12 @@ def test_snapshots_outlive_an_upgrade_of_the_runtime(own_daemon, tmp_path):
     memory, files = paused.snapshot(), paused.snapshot(files_only=True)
     paused.pause()
     (old,) = daemon.home.glob("parts/runsc-*")
-    (newer := tmp_path / "runsc").write_bytes(old.read_bytes().replace(b"20240729.0", b"20250106.0"))
+    (newer := tmp_path / "runsc").write_bytes(old.read_bytes().replace(b"20240729.0", b"20261116.0"))
     newer.chmod(0o755)
     with (daemon.home / "hutch.toml").open("a") as config:
         config.write(f'[setup]\nrunsc = "{newer}"\n')
     daemon.restart()
-    assert daemon.status()["runtime"] == "gvisor 20250106.0"
+    assert daemon.status()["runtime"] == "gvisor 20261116.0"
     assert daemon.report("gc") == []
 
     def program_of(sandbox):

@@ -9,13 +9,19 @@ from ...host.cache import Cache
 from ...host.config import Setup
 from ...host.progress import step
 from ...models.errors import HostError
+from .machine_code import mended
 
-# Hutch works around the faults of this one. Those that follow have them too, until the second.
-DEBIANS_BUILD, OLDEST_OTHER_BUILD = "20240729.0", "20250106"
+# Hutch works around the faults of this one. Those that follow have some of them too, until the second.
+DEBIANS_BUILD, OLDEST_OTHER_BUILD = "20240729.0", "20261116"
 
 
 def find_runsc(cache: Cache, setup: Setup) -> tuple[Path, str]:
     """Its path and build. The owner's own comes first."""
+    runsc, build = _find(cache, setup)
+    return mended(runsc, cache) if build == DEBIANS_BUILD else runsc, build
+
+
+def _find(cache: Cache, setup: Setup) -> tuple[Path, str]:
     if own := setup.runsc or programs.find("runsc"):
         if (build := _build_of(own)) >= OLDEST_OTHER_BUILD or build == DEBIANS_BUILD:
             return Path(own).resolve(), build
