@@ -13,7 +13,7 @@ import pytest
 from support import runtime
 from support.daemon import HUTCH
 
-from hutch import HostError, HutchError, Sandbox, Task
+from hutch import ConflictError, HostError, InvalidError, Sandbox, Task
 from hutch.runtimes.firecracker.install import RELEASE, download
 
 
@@ -77,9 +77,10 @@ def test_runtimes_run_side_by_side_and_files_go_from_one_to_another(own_daemon):
         {"kind": "command", "command": "uname -v >kernel"},
         {"snapshot": chosen.snapshot().id, "runtime": "gvisor"},
     )
-    for use in (lambda: Sandbox.create(**elsewhere), lambda: Task.submit({"agent": agent, "sandbox": elsewhere})):
-        with pytest.raises(HutchError, match=f"saved on {runtime.NAME}"):
-            use()
+    with pytest.raises(ConflictError, match=f"saved on {runtime.NAME}"):
+        Sandbox.create(**elsewhere)
+    with pytest.raises(InvalidError, match=f"saved on {runtime.NAME}"):
+        Task.submit({"agent": agent, "sandbox": elsewhere})
     files = chosen.snapshot(files_only=True)
     daemon.restart()
     copies = [Sandbox.create(snapshot=files), Sandbox.create(snapshot=files, runtime="gvisor")]

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 import websockets
+from support import runtime
 from support.daemon import eventually
 from websockets.sync.client import connect
 
@@ -107,11 +108,12 @@ def test_it_wakes_a_paused_sandbox_even_after_a_restart(daemon, site):
 
 @pytest.mark.slow
 def test_only_the_signed_port_until_it_expires(site):
-    url, brief = site.preview(3000).url, site.preview(3000, ttl=1).url
+    url = site.preview(3000).url
     for forged in (url.replace("//3000-", "//3001-"), url.replace(site.id, "0" * 16), f"http://x{url[7:]}"):
         assert browser(forged).get("/").status_code == 403
+    brief = site.preview(3000, ttl=runtime.PACE).url
     with pytest.raises(httpx.TransportError):
-        browser(brief).get("/stream", timeout=10)
+        browser(brief).get("/stream", timeout=10 * runtime.PATIENCE)
     eventually(lambda: browser(brief).get("/").status_code == 410)
     assert "Nothing in the sandbox takes connections on port 9" in browser(site.preview(9).url).get("/").text
     site.destroy()

@@ -8,6 +8,7 @@ from support import runtime
 from support.daemon import eventually
 
 from hutch import ConflictError, FileError, HostFullError, NotRunningError, Sandbox
+from hutch.runtimes.interface import version_of
 
 HOG = "python3 -c 'kept = []\nwhile True: kept.append(b\"x\" * (1 << 20))'"
 
@@ -95,7 +96,7 @@ def test_sandboxes_cannot_fill_the_hosts_disk(small_host_disk, own_daemon):
     with pytest.raises(HostFullError, match="disk"):
         Sandbox.create()
     sandbox.files.remove("fill")
-    if not "firecracker 1.12" <= daemon.status()["runtime"] < "firecracker 1.17":  # Those give the host nothing back.
+    if runtime.NAME != "firecracker" or version_of(daemon.status()["runtime"].split()[1]) >= (1, 17):  # Can discard.
         eventually(lambda: sandbox.run("head -c 10M /dev/urandom >again").exit_code == 0, seconds=30)
 
 

@@ -67,9 +67,11 @@ def test_a_failure_says_why_and_still_leaves_the_patch(daemon, fields, failure, 
 
 
 def test_a_timeout_warns_then_signals_the_whole_tree_then_kills(daemon):
-    task = run(STUBBORN, lifecycle={"timeout": "2s"})
+    task = run(STUBBORN, lifecycle={"timeout": f"{2 * runtime.PACE}s"})
     assert outcome(task) == ("failed", "timeout")
-    assert events(task, "warning") == [f"It has used {share}% of its time limit of 2s." for share in (80, 95)]
+    assert events(task, "warning") == [
+        f"It has used {share}% of its time limit of {2 * runtime.PACE}s." for share in (80, 95)
+    ]
     assert {b"+child", b"+parent"} <= set(task.artifact().splitlines())
     assert outcome(run("true", setup="sleep 60", lifecycle={"timeout": 1})) == ("failed", "timeout")
     assert outcome(run("true", verify="sleep 60", lifecycle={"timeout": 1})) == ("failed", "timeout")

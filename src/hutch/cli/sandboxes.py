@@ -49,13 +49,14 @@ def ls(parser: Parser, words: list[str]) -> None:
                 i.name,
                 i.state,
                 i.image,
+                i.runtime,
                 relative(i.created_at),
                 relative(None if i.ended_at else i.expires_at),
                 tag_list(i.tags),
             )
             for i in found
         ]
-        print_table([("ID", "NAME", "STATE", "IMAGE", "CREATED", "EXPIRES", "TAGS"), *rows])
+        print_table([("ID", "NAME", "STATE", "IMAGE", "RUNTIME", "CREATED", "EXPIRES", "TAGS"), *rows])
 
 
 def inspect(parser: Parser, words: list[str]) -> None:

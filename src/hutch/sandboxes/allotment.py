@@ -10,11 +10,11 @@ from .manifest import Manifest
 
 
 class Allotment:
-    def __init__(self, manifest: Manifest, host_tasks: Callable[[int], int]) -> None:
+    def __init__(self, manifest: Manifest, host_tasks: Callable[[int], int], disk_used: Callable[[], int]) -> None:
         self.cgroup = open_cgroup(manifest.cgroup_version, manifest.cgroup)
         self.limits = manifest.limits
         self.memory_lifted = False
-        self._manifest, self._host_tasks = manifest, host_tasks
+        self._manifest, self._host_tasks, self._disk_used = manifest, host_tasks, disk_used
         self._quota: Quota | None = None
 
     @property
@@ -49,6 +49,9 @@ class Allotment:
         """A frozen disk is full: the guest can read and remove files, but not take more of the host's space."""
         with contextlib.suppress(OSError):  # The disk has gone with the machine.
             self.limit_disk(0 if frozen else self.limits.disk)
+
+    async def disk_room(self) -> int:
+        return self.limits.disk - self._disk_used()
 
     async def settled(self) -> None:
         """Returns when the disk's limit holds."""

@@ -43,7 +43,7 @@ class Boots:
 
     async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
-        self._workshop.runtimes.check_allowed(origin.recipe)
+        self._workshop.runtimes.check_allowed(origin.recipe, self._capacity.memory)
         async with origin.opened(), self.templates.standing_in(project, origin) as actual:
             return await self._start(project, actual, bind, background)
 

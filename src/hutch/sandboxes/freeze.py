@@ -16,6 +16,7 @@ from ..runtimes.interface import time_to_move
 from ..telemetry.logs import log
 from .channel import CALL_SECONDS, Channel
 from .machine import Machine
+from .microvms import clock
 from .origin import Guest
 
 _ANSWER_SECONDS = 2
@@ -119,7 +120,7 @@ async def thaw(machine: Machine, ports: list[int]) -> bool:
     """Calls that were suspended and are not among `ports` end. False if the agent is there but has not answered."""
     async for _ in attempts(CALL_SECONDS):
         try:
-            await machine.direct.call("thaw", {"ports": ports, **machine.clock()}, NoneType)
+            await machine.direct.call("thaw", {"ports": ports, **clock(machine.manifest)}, NoneType)
             return True
         except HutchError as error:
             if not isinstance(error, UnavailableError) or not machine.alive:

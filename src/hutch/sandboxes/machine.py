@@ -6,7 +6,6 @@ import hmac
 import os
 import secrets
 import shutil
-import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,7 +28,7 @@ from .console import Console
 from .doze import Doze
 from .manifest import Manifest
 from .memory import MemoryGuard
-from .microvms import MicroVmAllotment, MicroVmMemory, wake
+from .microvms import MicroVmAllotment, MicroVmMemory, clock, wake
 from .origin import Guest, Origin, Recipe
 from .port import Port
 from .workshop import Workshop
@@ -66,11 +65,11 @@ class Machine:
         host_tasks = self._runtime.host_tasks
         if manifest.recipe.shape:
             self.allotment: Allotment = MicroVmAllotment(
-                manifest, host_tasks, self.channel, self.disk_used, self._overran
+                manifest, host_tasks, self.disk_used, self.channel, self._stop_for
             )
             self.memory: MemoryGuard = MicroVmMemory(self.allotment, self.channel, self._console)
         else:
-            self.allotment = Allotment(manifest, host_tasks)
+            self.allotment = Allotment(manifest, host_tasks, self.disk_used)
             self.memory = MemoryGuard(self.allotment, self.channel)
         self.cgroup = self.allotment.cgroup
         self.instance: Instance | None = None
@@ -198,7 +197,7 @@ class Machine:
     ) -> None:
         arguments = {"new_key": key, "metadata": metadata, "env": env, "limits": vars(limits), "resumed": resumed}
         try:
-            more = {"image": vars(self.manifest.recipe.settings), "access": access, **self.clock()}
+            more = {"image": vars(self.manifest.recipe.settings), "access": access, **clock(self.manifest)}
             await self.channel.call("claim", arguments | more, NoneType, seconds=seconds)
             self.port.key = key
             # Only now, so that a machine that still answers to its first key still has its first limits.
@@ -209,18 +208,8 @@ class Machine:
                 f"The sandbox could not be given its identity and limits: {error}\n{said}".strip()
             ) from error
 
-    def clock(self) -> Arguments:
-        """For the calls that thaw a guest, if it keeps its own time."""
-        return {"now": time.time_ns()} if self.manifest.recipe.shape else {}
-
     def disk_used(self) -> int:
         return self.instance.disk_used(str(self.manifest.disk_device)) if self.instance else 0
-
-    async def disk_room(self) -> int:
-        """A microVM has to be asked: its disk's file lacks what is still in its cache, and may keep what it deleted."""
-        if self.manifest.recipe.shape:
-            return await self.channel.call("disk_room", {}, int, urgent=True)
-        return self.allotment.limits.disk - self.disk_used()
 
     async def in_flight(self) -> bool:
         """Whether a connection to the outside may be in the middle of something."""
@@ -413,9 +402,9 @@ class Machine:
         self._console.follow()
         self._doze = self.port.usage = Doze(instance, self.channel)
 
-    def _overran(self) -> None:
+    def _stop_for(self, why: str) -> None:
         if self.instance:
-            self._stopped_for = "it went on writing, past its limit, while the host's disk was nearly full"
+            self._stopped_for = why
             self.instance.stop()
 
     def _hang_up(self, why: str) -> None:

@@ -15,7 +15,7 @@ from ..runtimes.interface import TooSlow
 from ..runtimes.microvm.memory import ram_for
 from ..runtimes.microvm.volumes import servers
 from .allotment import Allotment
-from .channel import CALL_SECONDS, Channel
+from .channel import CALL_SECONDS, Arguments, Channel
 from .console import Console
 from .manifest import Manifest
 from .memory import MemoryGuard, Victim
@@ -24,6 +24,11 @@ from .origin import Guest
 # For the VMM, an emulator's translations and the servers of volumes.
 _OVERHEAD = 512 << 20
 _WAKE_SECONDS = 30
+
+
+def clock(manifest: Manifest) -> Arguments:
+    """For the calls that thaw a guest, if it keeps its own time."""
+    return {"now": time.time_ns()} if manifest.recipe.shape else {}
 
 
 async def wake(channel: Channel, manifest: Manifest, guest: Guest | None) -> None:
@@ -42,18 +47,18 @@ async def wake(channel: Channel, manifest: Manifest, guest: Guest | None) -> Non
 
 
 class MicroVmAllotment(Allotment):
-    """`disk_used` is of the host's disk, and `overran` is called if that grows though the disk is frozen."""
+    """`disk_used` is of the host's disk. The machine is stopped if that grows though the disk is frozen."""
 
     def __init__(
         self,
         manifest: Manifest,
         host_tasks: Callable[[int], int],
-        channel: Channel,
         disk_used: Callable[[], int],
-        overran: Callable[[], None],
+        channel: Channel,
+        stop_for: Callable[[str], None],
     ) -> None:
-        super().__init__(manifest, host_tasks)
-        self._channel, self._disk_used, self._overran = channel, disk_used, overran
+        super().__init__(manifest, host_tasks, disk_used)
+        self._channel, self._stop_for = channel, stop_for
         self._disk_limit = self.limits.disk
         self._telling: asyncio.Task[None] | None = None
         self._most_while_frozen: int | None = None
@@ -76,7 +81,11 @@ class MicroVmAllotment(Allotment):
         elif self._most_while_frozen is None:  # What it had already written may still be in its memory.
             self._most_while_frozen = self._disk_used() + ram_for(self.limits.memory)
         elif self._disk_used() > self._most_while_frozen:
-            self._overran()
+            self._stop_for("it went on writing, past its limit, while the host's disk was nearly full")
+
+    async def disk_room(self) -> int:
+        """Its disk's file lacks what is still in its cache, and may keep what it deleted."""
+        return await self._channel.call("disk_room", {}, int, urgent=True)
 
     async def settled(self) -> None:
         if self._telling:

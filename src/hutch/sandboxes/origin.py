@@ -94,17 +94,17 @@ def refuse_second_writer(volumes: Iterable[str], what: str) -> None:
         raise ConflictError(f"{what} would be a second writer of volume {written[0]}. Only read-only ones are shared.")
 
 
-def check_fit(origin: Origin, runtime: str, memory: int, disk: int) -> None:
-    """Raises unless its guest, if it has one, can go on with those."""
+def check_fit(origin: Origin, runtime: str | None, memory: int | None, disk: int | None) -> None:
+    """Raises unless its guest, if it has one, can go on with those. What is None stays as it was."""
     if not (guest := origin.guest):
         return
     advice = "One of files alone (`--files-only`) starts on any runtime, with any limits."
-    if runtime != origin.recipe.kind:
+    if runtime not in (None, origin.recipe.kind):
         saved = f"The snapshot's memory was saved on {origin.recipe.kind}"
         raise ConflictError(f"{saved}, and cannot run on {runtime}. {advice}")
     for what, limit, used, before in (
-        ("memory", memory, guest.held, guest.limits.memory),
-        ("disk", disk, guest.stored, guest.limits.disk),
+        ("memory", memory or guest.limits.memory, guest.held, guest.limits.memory),
+        ("disk", disk or guest.limits.disk, guest.stored, guest.limits.disk),
     ):
         if origin.recipe.shape and limit != before:
             kept = f"The snapshot has {format_size(before)} of {what}, which a microVM keeps"

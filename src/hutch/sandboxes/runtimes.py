@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from math import ceil
 
 from ..host.cache import Cache
@@ -54,11 +55,10 @@ class Runtimes:
             settings=settings,
         )
 
-    def check_allowed(self, recipe: Recipe) -> None:
+    def check_allowed(self, recipe: Recipe, memory: Callable[[], tuple[int, int]]) -> None:
         if recipe.emulated and not self._config.runtimes.emulation:
             raise ConflictError("The sandbox was saved under emulation, and `emulation` is off under [runtimes].")
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if recipe.shape and ram_for(recipe.shape.memory) > host:
+        if recipe.shape and ram_for(recipe.shape.memory) > (host := memory()[0]):
             wanted = f"A microVM with {format_size(recipe.shape.memory)} of memory"
             raise ConflictError(f"{wanted} would be larger than this host, which has {format_size(host)}.")
 

@@ -168,9 +168,8 @@ class Submissions:
             if asked.snapshot and manifest.agent.kind != "command":
                 raise InvalidError("an agent's CLI can be added only to an image. Make one with `hutch snapshot save`")
             if asked.snapshot:
-                origin = sandboxes.origins.of_snapshot(snapshot := sandboxes.snapshots.find(project, asked.snapshot))
-                had = snapshot.info
-                check_fit(origin, asked.runtime or had.runtime, asked.memory or had.memory, asked.disk or had.disk)
+                origin = sandboxes.origins.of_snapshot(sandboxes.snapshots.find(project, asked.snapshot))
+                check_fit(origin, asked.runtime, asked.memory, asked.disk)
             else:
                 sandboxes.images.find(project, asked.image or base.NAME)
         names = adapter_for(manifest.agent).secrets(sandboxes.secrets, project, asked)

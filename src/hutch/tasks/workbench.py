@@ -192,7 +192,7 @@ class Workbench:
         if not (machine := self.sandbox.machine):
             return False
         with contextlib.suppress(OSError, HutchError):
-            return await machine.disk_room() <= (1 - _FULL) * self.sandbox.info.disk
+            return await machine.allotment.disk_room() <= (1 - _FULL) * self.sandbox.info.disk
         return False
 
     def _id(self, step: str) -> str:

@@ -26,28 +26,37 @@ _SECONDS = 60
 
 
 def must_download(cache: Cache, setup: Setup) -> bool:
-    return not (setup.firecracker or programs.find(FIRECRACKER) or (cache.path / _DOWNLOADED).exists())
+    return not ((cache.path / _DOWNLOADED).exists() or _owners(setup))
 
 
 def find_firecracker(cache: Cache, setup: Setup) -> tuple[Path, str]:
     """A directory with both programs, and their version. The owner's own comes first."""
-    if own := setup.firecracker or programs.find(FIRECRACKER):
-        build, pair = _build_of(own), [Path(own), Path(own).with_name(JAILER)]
-        if version_of(build) < _OLDEST or build in _FAULTY:
-            fault = f"is version {build}, and Hutch needs 1.12 or later but not {' or '.join(_FAULTY)}"
-        elif not pair[1].exists() or _build_of(pair[1]) != build:
-            fault = f"has no {JAILER} of the same version beside it"
-        else:
+    if own := _owners(setup):
 
-            def copy(out: Path) -> None:
-                for program, name in zip(pair, PROGRAMS, strict=True):
-                    shutil.copy(program, out / name)
+        def copy(out: Path) -> None:
+            shutil.copy(own, out / FIRECRACKER)
+            shutil.copy(own.with_name(JAILER), out / JAILER)
 
-            return cache.entry(f"firecracker-{checksum(pair[0])[:16]}", copy), build
-        if setup.firecracker:
-            raise HostError(f"{own} {fault}.")
-    found = cache.entry(_DOWNLOADED, lambda out: download(setup.firecracker_releases, out))
+        found = cache.entry(f"firecracker-{checksum(own)[:16]}", copy)
+    else:
+        found = cache.entry(_DOWNLOADED, lambda out: download(setup.firecracker_releases, out))
     return found, _build_of(found / FIRECRACKER)
+
+
+def _owners(setup: Setup) -> Path | None:
+    """One that will not do is passed over, unless the owner has named it."""
+    if not (own := setup.firecracker or programs.find(FIRECRACKER)):
+        return None
+    build, jailer = _build_of(own), Path(own).with_name(JAILER)
+    if version_of(build) < _OLDEST or build in _FAULTY:
+        fault = f"is version {build}, and Hutch needs 1.12 or later but not {' or '.join(_FAULTY)}"
+    elif not jailer.exists() or _build_of(jailer) != build:
+        fault = f"has no {JAILER} of the same version beside it"
+    else:
+        return Path(own)
+    if setup.firecracker:
+        raise HostError(f"{own} {fault}.")
+    return None
 
 
 def download(releases: str, out: Path) -> None:
