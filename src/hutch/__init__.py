@@ -36,9 +36,11 @@ from .models.records import (
     Transfer,
     VolumeInfo,
 )
+lazy from .models.code import CodeContext, CodeEvent
 lazy from .models.tasks import Artifact, AttemptInfo, LogEntry, TaskInfo
 lazy from .sdk.blocking import Files, Images, Pools, PortLink, Process, Sandbox, Secrets, Snapshot, Volumes, Watch
 lazy from .sdk.blocking_task import Task
+lazy from .sdk.code import CodeResult
 lazy from .sdk.files import AsyncFiles, AsyncWatch
 lazy from .sdk.images import AsyncImages
 lazy from .sdk.output import Chunk, Result
@@ -67,6 +69,9 @@ __all__ = [
     "AuthError",
     "BuildError",
     "Chunk",
+    "CodeContext",
+    "CodeEvent",
+    "CodeResult",
     "ConflictError",
     "DamagedError",
     "Event",

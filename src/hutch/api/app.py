@@ -1,20 +1,50 @@
-"""The application: its routes, and how each kind of error is answered."""
+"""The native API: who may call it, its routes, and how each kind of error is answered."""
+
+import re
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
-from ..models.errors import HutchError, InvalidError, NotFoundError
+from ..models.errors import AuthError, HutchError, InvalidError, NotFoundError
 from ..models.fields import explain
 from ..operations.status import VERSION
+from ..sandboxes.service import DEFAULT_PROJECT
 from ..telemetry.logs import log
+from .door import Door, Headers, Tokens
+from .mcp.route import McpRoute
 from .replies import Json, problem
-from .routes import files, images, node, pools, ports, processes, sandboxes, secrets, snapshots, storage, tasks
+from .routes import code, files, images, node, pools, ports, processes, sandboxes, secrets, snapshots, storage, tasks
 
 _PROBLEM = {
     "description": "An RFC 9457 problem. Its `code` names the kind.",
     "content": {"application/problem+json": {}},
 }
+_PUBLIC = {"/healthz"}
+_UPLOADS = re.compile(r"PUT /api/v1/sandboxes/[^/]+/files/(content|tree)|POST /api/v1/uploads")
+_REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
+
+
+class NativeDoor(Door):
+    def __init__(self, project_of: Tokens) -> None:
+        self.app, self._project_of = make_app(), project_of
+
+    def identify(self, scope: Scope, headers: Headers) -> str | None:
+        # Only a Unix socket has no port, and only root can open ours.
+        if scope["server"] and scope["server"][1] is None:
+            return DEFAULT_PROJECT
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        project = self._project_of(token.strip()) if scheme.lower() == b"bearer" else None
+        if not project and scope["path"] not in _PUBLIC:
+            raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
+        return project
+
+    def reads_as_it_comes(self, scope: Scope) -> bool:
+        return bool(_UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"))
+
+    def refusal(self, scope: Scope, error: HutchError) -> Response:
+        return problem(error)
 
 
 def make_app() -> FastAPI:
@@ -34,9 +64,10 @@ def make_app() -> FastAPI:
         },
     )
     # Routes are tried in order, so the busiest come first.
-    for module in (processes, sandboxes, files, tasks, snapshots, ports, pools, images, secrets, storage):
+    for module in (processes, sandboxes, files, code, tasks, snapshots, ports, pools, images, secrets, storage):
         app.include_router(module.router, prefix="/api/v1")
     app.include_router(node.router)
+    app.router.add_route("/mcp", McpRoute(), include_in_schema=False)  # type: ignore[arg-type]
     return app
 
 

@@ -2,59 +2,52 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import Awaitable
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ..host.rates import RateLimit
-from ..models.errors import AuthError, HutchError, InvalidError, TooLargeError
+from ..models.errors import HutchError, InvalidError, TooLargeError
 from ..models.fields import MAX_BODY
 from ..models.records import GENERATION
 from ..models.units import format_size
-from ..sandboxes.service import DEFAULT_PROJECT
 from ..store.tokens import digest
+from .app import NativeDoor
 from .context import Node
-from .replies import problem
+from .e2b.door import E2bDoor
 
-_PUBLIC = {"/healthz"}
-_UPLOADS = re.compile(r"PUT /api/v1/sandboxes/[^/]+/files/(content|tree)|POST /api/v1/uploads")
-_REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
 _STALL_SECONDS = 300
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, node: Node, projects_by_digest: dict[str, str], rate: int) -> None:
-        self._app, self._node, self._projects = app, node, projects_by_digest
+    def __init__(self, node: Node, projects_by_digest: dict[str, str], rate: int) -> None:
+        def project_of(token: bytes) -> str | None:
+            return projects_by_digest.get(digest(token))
+
+        self._node, self._native, self._e2b = node, NativeDoor(project_of), E2bDoor(node, project_of)
         self._rate = RateLimit(rate, "requests")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = dict(scope["headers"])
+        headers, door = dict(scope["headers"]), self._e2b if E2bDoor.serves(scope) else self._native
         try:
-            project = self._identify(scope, headers.get(b"authorization", b""))
-            self._rate.spend(project)  # Callers without a token share one allowance.
-            if project is None and scope["path"] not in _PUBLIC:
-                raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
+            project = None
+            try:
+                project = door.identify(scope, headers)
+            finally:
+                self._rate.spend(project)  # Callers without a token share one allowance.
             if scope["type"] == "websocket":
                 pass
-            elif _UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"):
+            elif door.reads_as_it_comes(scope):
                 receive = _with_deadline(receive)
             elif b"content-length" in headers or b"transfer-encoding" in headers:
                 receive = await _whole_body(receive, int(headers.get(b"content-length", 0)))
         except HutchError as error:
-            await problem(error)(scope, receive, send)
+            await door.refusal(scope, error)(scope, receive, send)
         else:
             scope["node"], scope["project"] = self._node, project
             # Only a daemon that is stopping cancels a request. Its client tries again, so that is no error to log.
             with contextlib.suppress(asyncio.CancelledError):
-                await self._app(scope, receive, _naming_the_generation(scope, send))
-
-    def _identify(self, scope: Scope, authorization: bytes) -> str | None:
-        # Only a Unix socket has no port, and only root can open ours.
-        if scope["server"] and scope["server"][1] is None:
-            return DEFAULT_PROJECT
-        scheme, _, token = authorization.partition(b" ")
-        return self._projects.get(digest(token.strip())) if scheme.lower() == b"bearer" else None
+                await door.app(scope, receive, _naming_the_generation(scope, send))
 
 
 def _naming_the_generation(scope: Scope, send: Send) -> Send:

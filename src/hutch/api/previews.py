@@ -14,9 +14,11 @@ from ..sandboxes.previews import Ticket
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.service import Sandboxes
 from ..wire import SocketWire, Wire, end
+from .e2b import hosts, notes
+from .e2b.credentials import TRAFFIC
 
 MAX_CONNECTIONS = 4096
-_TOKEN = re.compile(rb"hutch_[A-Za-z0-9_-]{43}")
+_TOKEN = re.compile(rb"hutch_[A-Za-z0-9_-]{43}|e2b_%b[0-9a-f]{86}" % b"hutch_".hex().encode())
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 _RETRY_SECONDS = 0.1
 
@@ -65,7 +67,9 @@ class _PreviewRelay(HttpRelay):
     async def inward(self, request: Request) -> None:
         headers = request.headers
         label = (host := headers.get(b"host").lower()).partition(b".")[0]
-        target = self._admit(self._sandboxes.previews.check(label.decode("latin-1")))
+        name = label.decode("latin-1")
+        by_e2b = hosts.ticket(self._sandboxes, name, headers.get(TRAFFIC))
+        target = self._admit(by_e2b or self._sandboxes.previews.check(name))
         if self._target not in (None, target):
             raise Answer(421, "This connection is to another preview.")
         if not request.target.startswith((b"/", b"*")):
@@ -76,10 +80,13 @@ class _PreviewRelay(HttpRelay):
             return text.replace(self._origin, b"http://" + local).replace(host, local).replace(label, b"localhost")
 
         request.target = _TOKEN.sub(b"", inside(request.target))
-        headers.items = [(name, inside(value)) for name, value in headers.items if not _TOKEN.search(value)]
+        kept = (each for each in headers.items if not _TOKEN.search(each[1]) and each[0].lower() != TRAFFIC)
+        headers.items = [(name, inside(value)) for name, value in kept]
         headers.set(b"host", local)
         with _answering():
-            if not target[0].machine:
+            if by_e2b:
+                await notes.wake(self._sandboxes, target[0])
+            elif not target[0].machine:
                 await self._sandboxes.pauses.resume(target[0])
 
     async def connect(self, undo: contextlib.AsyncExitStack) -> Wire:

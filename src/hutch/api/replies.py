@@ -39,8 +39,8 @@ def problem(error: HutchError) -> Response:
 class Stream(Response):
     """Sends pieces as they come, and stops making them as soon as the client goes.
 
-    The status waits for the first piece, so a refusal is an ordinary problem. After that, an error is an ERROR
-    frame in a stream of frames, and a cut connection in any other.
+    The status waits for the first piece, so a refusal is an ordinary problem. After that, an error
+    becomes the stream's `last_words`, or without any a cut connection.
     """
 
     media_type = BYTES
@@ -82,12 +82,27 @@ class Stream(Response):
             async for piece in self._pieces:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         except HutchError as error:
-            return frame(Kind.ERROR, to_json(error.to_problem())) if self.media_type == MEDIA_TYPE else None
+            return self.last_words(error)
         return b""
+
+    def last_words(self, error: HutchError) -> bytes | None:
+        return None
 
 
 class Frames(Stream):
     media_type = MEDIA_TYPE
+
+    def last_words(self, error: HutchError) -> bytes:
+        return frame(Kind.ERROR, to_json(error.to_problem()))
+
+
+class EventStream(Stream):
+    """Server-sent events."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, pieces: AsyncGenerator[bytes]) -> None:
+        super().__init__(pieces, headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
 
 
 class JsonStream(Stream):

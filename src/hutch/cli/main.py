@@ -42,6 +42,8 @@ COMMANDS = {
     "resume": ("states", "Let paused sandboxes go on"),
     "image": ("images", "Get and make images: pull, import, build, ls, inspect or rm"),
     "pool": ("pools", "Size the warm pools: set, ls or rm"),
+    "e2b": ("e2b", "Print the variables that point E2B's SDKs at this daemon: env"),
+    "mcp": ("mcp", "Serve MCP on standard input and output"),
     "status": ("node", "Show how the daemon and its host stand"),
     "gc": ("node", "Free the disk space that nothing needs"),
     "serve": ("node", "Run the daemon"),

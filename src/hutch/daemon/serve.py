@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 import uvicorn
 import uvloop
 
-from ..api.app import make_app
 from ..api.context import Node
 from ..api.gate import Gate
 from ..api.previews import serving_previews
@@ -88,7 +87,7 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
     ):
         projects = await _load_tokens(home, sandboxes.database)
         node = Node(sandboxes, tasks, url, previews, shut_down)
-        app = Gate(make_app(), node, projects, config.server.requests_per_second)
+        app = Gate(node, projects, config.server.requests_per_second)
         server = _Server(app, stopping)
         serving = asyncio.create_task(server.serve([listen_locally(home), *([tcp] if tcp else [])]))
         restart_on_a_stall(home, config)

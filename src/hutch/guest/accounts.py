@@ -38,6 +38,11 @@ def find_account(user: str) -> Account:
     return account
 
 
+def names_in(path: str, fields: int) -> dict[int, str]:
+    """Those of /etc/passwd or /etc/group, by number."""
+    return {int(row[2]): row[0] for row in reversed(_rows(path, fields))}
+
+
 @contextmanager
 def acting_as(user: str | None) -> Iterator[None]:
     """Gives this thread alone the user's rights to files, so that the user's links cannot borrow root's.

@@ -11,7 +11,7 @@ _LISTENING = "0A"
 _KERNEL_THREAD = 0x20_0000
 
 
-def sample(ignoring: list[int]) -> dict[str, object]:
+def sample(ignoring: list[int]) -> dict[str, float]:
     """Their CPU time, and a number that changes whenever one starts, ends or writes."""
     pids, ticks, written = [], 0, 0
     for pid in sorted({int(name) for name in os.listdir("/proc") if name.isdecimal()} - {1, *ignoring}):
@@ -22,6 +22,12 @@ def sample(ignoring: list[int]) -> dict[str, object]:
             ticks += sum(map(int, status[11:15]))
             written += int(read_proc(pid, "io").partition("wchar:")[2].split()[0])
     return {"cpu": ticks / os.sysconf("SC_CLK_TCK"), "mark": hash((*pids, written))}
+
+
+def cpu_seconds() -> float:
+    """Of those that have ended too."""
+    ended = os.times()
+    return sample([])["cpu"] + ended.children_user + ended.children_system
 
 
 def bound_addresses() -> list[str]:

@@ -10,14 +10,17 @@ import time
 from collections.abc import Callable, Iterable
 
 from . import activity, clock, files, memory, system
+from .accounts import find_account
 from .buckets import Mounts
 from .connection import Connection, Connections, Disconnected, HandedOver
 from .delta import delta
+from .details import Details
 from .kernel import Kernel
 from .output import Spool
 from .ports import Relay, Tunnels, dial
 from .processes import MAX_RUNNING, Processes
 from .reactor import Reactor
+from .services import Servers, Sudo
 from .spawn import Command
 from .tree import Tally
 from .tree.pack import measure, pack
@@ -48,6 +51,7 @@ class Agent:
         self._spool = Spool(private_directory)
         self.processes = Processes(self.reactor, self._spool, kernel)
         self._watches = Watches(self.reactor)
+        self._servers, self._sudo = Servers(self.processes), Sudo(self.reactor, self.processes)
         self._trust, self._tunnels, self._mounts = Trust(), Tunnels(self.reactor), Mounts(private_directory, kernel)
         self._limits: dict[str, int] = {}
         self._changes: dict[str, _Change] = {}
@@ -158,6 +162,31 @@ class Agent:
     def do_processes(self, _: Connection) -> object:
         return [process.describe() for process in self.processes.all()]
 
+    def do_running(self, _: Connection, pid: int | None) -> object:
+        """All the commands that run, or the one with that `pid`."""
+        return [
+            process.describe() | {"words": command.words, "cwd": command.cwd, "env": command.env}
+            for process in self.processes.running()
+            if (command := process.command) and pid in (None, process.child.pid)
+        ]
+
+    def do_ask(
+        self, connection: Connection, name: str, server: dict[str, Any], id: str, request: object, offset: int | None
+    ) -> object:
+        """The server's output, from the request on or from `offset`."""
+        (command := Command(**server)).label = name
+        process, start = self._servers.ask(name, command, id, request, again=offset is not None)
+        return self.do_output(connection, process.id, offset or start, True, None)
+
+    def do_allow_sudo(self, _: Connection, user: str, python: list[str], script: str) -> None:
+        self._sudo.allow(user, python, script)
+
+    def do_home(self, _: Connection, user: str) -> str:
+        return find_account(user).home
+
+    def do_usage(self, _: Connection) -> object:
+        return {"cpu": activity.cpu_seconds(), "busy": not self.processes.idle()}
+
     def do_stdin(self, connection: Connection, id: str, writer: str, offset: int, close: bool) -> object:
         data = b"".join(map(bytes, connection.body()))
         return self.processes.get(id).stdin.write(writer, offset, data, close)
@@ -180,11 +209,11 @@ class Agent:
     def do_viewer_left(self, _: Connection, id: str, viewer: str, detached: bool) -> None:
         self.processes.get(id).viewer_left(viewer, detached)
 
-    def do_stat(self, _: Connection, path: str, follow: bool) -> object:
-        return files.describe(self._absolute(path), follow)
+    def do_stat(self, _: Connection, path: str, follow: bool, detailed: bool = False) -> object:
+        return files.describe(self._absolute(path), follow, Details() if detailed else None)
 
-    def do_list(self, _: Connection, path: str, cursor: str) -> object:
-        return files.list_directory(self._absolute(path), cursor)
+    def do_list(self, _: Connection, path: str, cursor: str, detailed: bool = False) -> object:
+        return files.list_directory(self._absolute(path), cursor, Details() if detailed else None)
 
     def do_measure(self, _: Connection, path: str) -> object:
         return measure(self._absolute(path))
@@ -192,8 +221,8 @@ class Agent:
     def do_read(self, connection: Connection, path: str, offset: int, version: str | None, limit: int) -> None:
         _send_all(connection, files.read(self._absolute(path), offset, version, limit))
 
-    def do_write(self, connection: Connection, path: str, mode: int | None, user: str | None) -> None:
-        files.write(self._absolute(path), connection.body(), mode, user)
+    def do_write(self, connection: Connection, path: str, mode: int | None, user: str | None, **more: Any) -> None:
+        files.write(self._absolute(path), connection.body(), mode, user, **more)
 
     def do_pack(self, connection: Connection, path: str) -> None:
         _send_all(connection, pack(self._absolute(path), Tally()))
@@ -209,7 +238,7 @@ class Agent:
     def do_watch(self, _: Connection, id: str, path: str, recursive: bool) -> None:
         self._watches.open(id, self._absolute(path), recursive)
 
-    def do_poll_watch(self, _: Connection, id: str, cursor: int) -> object:
+    def do_poll_watch(self, _: Connection, id: str, cursor: int | None) -> object:
         return self._watches.poll(id, cursor)
 
     def do_close_watch(self, _: Connection, id: str) -> None:

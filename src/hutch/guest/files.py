@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from .accounts import acting_as, find_account
+from .details import Details
 from .framing import CHUNK
 from .replacement import Replacement, make_directories
 from .tree import Tally
@@ -21,7 +22,7 @@ _ENTRY_CHARACTERS = 30
 _unfinished: Unfinished = set()
 
 
-def describe(path: str, follow: bool = False) -> dict[str, object]:
+def describe(path: str, follow: bool = False, details: Details | None = None) -> dict[str, object]:
     status = os.stat(path, follow_symlinks=follow)
     return {
         "name": os.path.basename(path.rstrip("/")) or "/",
@@ -33,18 +34,20 @@ def describe(path: str, follow: bool = False) -> dict[str, object]:
         "gid": status.st_gid,
         "mtime": status.st_mtime,
         "target": os.readlink(path) if stat.S_ISLNK(status.st_mode) else None,
+        **(details.of(path, status) if details else {}),
     }
 
 
-def list_directory(path: str, cursor: str) -> dict[str, object]:
+def list_directory(path: str, cursor: str, details: Details | None) -> dict[str, object]:
     entries: list[dict[str, object]] = []
     room = _PAGE_CHARACTERS
     for name in sorted(name for name in os.listdir(path) if name > cursor):
         if room <= 0:
             return {"entries": entries, "next_cursor": entries[-1]["name"]}
         with contextlib.suppress(FileNotFoundError):
-            entries.append(entry := describe(os.path.join(path, name)))
+            entries.append(entry := describe(os.path.join(path, name), details=details))
             room -= 2 * (len(path) + 2 * len(name) + len(str(entry["target"]))) + _ENTRY_CHARACTERS
+            room -= 2 * len(str(entry)) if details else 0
     return {"entries": entries, "next_cursor": None}
 
 
@@ -70,8 +73,18 @@ def read(path: str, offset: int, version: str | None, limit: int) -> Iterator[by
             yield buffer[:size]
 
 
-def write(path: str, content: Iterable[memoryview], mode: int | None, user: str | None) -> None:
-    """Writes through links and makes missing parents. An existing file keeps its mode and, for root, its owner."""
+def write(
+    path: str,
+    content: Iterable[memoryview],
+    mode: int | None,
+    user: str | None,
+    give_to: str | None = None,
+    attributes: dict[str, str] | None = None,
+) -> None:
+    """Writes through links and makes missing parents. An existing file keeps its mode and, for root, its owner.
+
+    With `give_to`, root writes it for that user, and a new file is there from its first byte.
+    """
     if path.endswith("/"):
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     with acting_as(user), contextlib.ExitStack() as undo:
@@ -83,14 +96,19 @@ def write(path: str, content: Iterable[memoryview], mode: int | None, user: str 
             mode = stat.S_IMODE(old.st_mode) if mode is None else mode
             owner = owner if user else (old.st_uid, old.st_gid)
         parent, name = os.path.split(os.path.realpath(path))
-        make_directories(parent)
+        owner = _make_directories_for(give_to, parent) or owner
         undo.callback(os.close, directory := os.open(parent, os.O_DIRECTORY))
+        mode = 0o644 if mode is None else mode
+        first_mode = mode & 0o644 if give_to else 0o600
         try:
-            undo.callback((file := Replacement(directory, os.fsencode(name), 0o600)).discard)
+            undo.callback((file := Replacement(directory, os.fsencode(name), first_mode, not give_to)).discard)
+            os.fchown(file.fd, *owner)
             for data in content:
                 file.write(data)
-            os.fchown(file.fd, *owner)
-            os.fchmod(file.fd, 0o644 if mode is None else mode)
+            for key, value in (attributes or {}).items():
+                os.setxattr(file.fd, key, os.fsencode(value))
+            if mode != first_mode:
+                os.fchmod(file.fd, mode)
             file.commit()
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
@@ -105,12 +123,27 @@ def unpack(path: str, name: str, stream: Iterable[bytes | memoryview], user: str
     return vars(unpacker.tally)
 
 
-def mkdir(path: str, mode: int, user: str | None) -> None:
+def mkdir(path: str, mode: int, user: str | None, give_to: str | None = None) -> None:
     """Makes missing parents too, and accepts a directory that exists."""
     with acting_as(user):
         if not os.path.isdir(path):
-            make_directories(path)
+            _make_directories_for(give_to, path)
             os.chmod(path, mode)
+
+
+def _make_directories_for(user: str | None, path: str) -> tuple[int, int] | None:
+    """Those that are missing become the user's, whose ids this returns."""
+    if not user:
+        make_directories(path)
+        return None
+    account, missing, parent = find_account(user), [], os.path.normpath(path)
+    while not os.path.lexists(parent):
+        missing.append(parent)
+        parent = os.path.dirname(parent)
+    make_directories(path)
+    for directory in missing:
+        os.chown(directory, account.uid, account.gid, follow_symlinks=False)
+    return account.uid, account.gid
 
 
 def rename(path: str, destination: str) -> None:

@@ -29,6 +29,7 @@ class Process:
 
     def __init__(self, id: str, command: Command, family: Family, output: Output, reactor: Reactor) -> None:
         self.id, self.label, self.terminal, self.output = id, command.label, bool(command.terminal), output
+        self.command: Command | None = command  # While it runs.
         self.child = Child()
         self.stdin = Stdin(None, self.terminal)
         self.family: Family | None = family
@@ -85,7 +86,7 @@ class Process:
     def exited(self, status: int) -> None:
         # Never wait for the pipes to close: a background child may keep them open for ever.
         self._read_what_is_there()
-        self._status, self._ended_at = status, time.time()
+        self._status, self._ended_at, self.command = status, time.time(), None
         self.oom_killed |= bool(self.family and self.family.ran_out_of_memory())
         self._reactor.cancel(self._time_out)
         self._reactor.cancel(self._kill_in_background)

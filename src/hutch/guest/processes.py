@@ -44,6 +44,10 @@ class Processes:
         with self._lock:
             return list(self._known.values())
 
+    def running(self) -> list[Process]:
+        with self._lock:
+            return list(self._running.values())
+
     def get(self, id: str, prefix: bool = False) -> Process:
         with self._lock:
             self._settled.wait_for(lambda: id not in self._starting)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import socket
 import struct
 import subprocess
 import termios
@@ -19,7 +20,10 @@ _LABEL_LENGTH = 200
 
 
 class Command:
-    """No `command` means the user's login shell. `terminal` is its rows and columns, if it gets one."""
+    """No `command` means the user's login shell. `terminal` is its rows and columns, if it gets one.
+
+    `stdin` says whether it gets a pipe, or else is a socket for it to have.
+    """
 
     def __init__(
         self,
@@ -27,7 +31,7 @@ class Command:
         cwd: str | None,
         env: dict[str, str],
         user: str | None,
-        stdin: bool,
+        stdin: bool | socket.socket,
         terminal: list[int] | None,
     ) -> None:
         self.words, self.cwd, self.env, self.user, self.stdin, self.terminal = command, cwd, env, user, stdin, terminal
@@ -76,8 +80,8 @@ def spawn(command: Command, defaults: Defaults, join: Callable[[], object] | Non
 
     account = find_account(command.user or defaults.user)
     directory = os.path.normpath(os.path.join(defaults.workdir, command.cwd or ""))
-    given = defaults.image_env | defaults.trust_env | defaults.env | defaults.placeholders | command.env
-    arguments = _arguments(command.words, account, keep_path="PATH" in given)
+    keep_path = any("PATH" in given for given in (defaults.image_env, defaults.env, command.env))
+    arguments = _arguments(command.words, account, keep_path)
     terminal, switch = command.terminal, bool(account.uid or account.gid)
     child = Child()
     with ExitStack() as ours, ExitStack() as theirs:
@@ -93,7 +97,7 @@ def spawn(command: Command, defaults: Defaults, join: Callable[[], object] | Non
                 stdout=streams[1],
                 stderr=streams[2],
                 cwd=directory,
-                env=_login_environment(account, bool(terminal)) | given,
+                env=environment(defaults, account, command.env, bool(terminal)),
                 start_new_session=True,
                 user=account.uid if switch else None,
                 group=account.gid if switch else None,
@@ -124,14 +128,19 @@ def _arguments(command: str | list[str] | None, account: Account, keep_path: boo
     return command
 
 
-def _login_environment(account: Account, terminal: bool) -> dict[str, str]:
+def environment(defaults: Defaults, account: Account, own: dict[str, str], terminal: bool) -> dict[str, str]:
     names = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
-    return {"PATH": PATH, "LANG": "C.UTF-8", **names, **({"TERM": "xterm-256color"} if terminal else {})}
+    login = {"PATH": PATH, "LANG": "C.UTF-8", **names, **({"TERM": "xterm-256color"} if terminal else {})}
+    return login | defaults.image_env | defaults.trust_env | defaults.env | defaults.placeholders | own
 
 
-def _open_pipes(child: Child, account: Account, stdin: bool, ours: ExitStack, theirs: ExitStack) -> list[int]:
+def _open_pipes(
+    child: Child, account: Account, stdin: bool | socket.socket, ours: ExitStack, theirs: ExitStack
+) -> list[int]:
     streams = [subprocess.DEVNULL]
-    if stdin:
+    if isinstance(stdin, socket.socket):
+        streams[0] = stdin.fileno()
+    elif stdin:
         streams[0], child.stdin = os.pipe()
         _share(child.stdin, streams[0], account, ours, theirs)
     for kind in (Kind.STDOUT, Kind.STDERR):

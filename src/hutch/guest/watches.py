@@ -1,5 +1,7 @@
 """Watches on files and directories. Events are numbered, so a reader that reconnects misses none."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import struct
@@ -12,6 +14,10 @@ from . import libc
 from .framing import BEAT_SECONDS
 from .reactor import Reactor
 from .refusal import Refusal
+
+TYPE_CHECKING = False  # As in `typing`, which would slow every boot.
+if TYPE_CHECKING:
+    from typing import Any
 
 MAX_WATCHES = 64
 KEPT_EVENTS = 10_000
@@ -42,7 +48,7 @@ class Watch:
         self._recursive = recursive and not self._only
         self._directories: dict[int, str] = {}
         self._events: deque[dict[str, str]] = deque(maxlen=KEPT_EVENTS)
-        self._count = 0
+        self._count = self._taken = 0
         self._ended = False
         self._arrived = threading.Condition(reactor.lock)
         self.fd = libc.call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
@@ -53,12 +59,22 @@ class Watch:
             os.close(self.fd)
             raise
 
-    def poll(self, cursor: int) -> dict[str, object]:
-        """The events from number `cursor` on, waiting a while for the first."""
+    def poll(self, cursor: int | None) -> dict[str, object]:
+        """The events from number `cursor` on, waiting a while for the first. None stands for the first that no such
+        call has had, and does not wait."""
+        if cursor is not None:
+            return self._page(cursor, BEAT_SECONDS)
+        with self._arrived:
+            self.collect()
+            page = self._page(self._taken, 0)
+            self._taken = page["next_cursor"]
+            return page
+
+    def _page(self, cursor: int, seconds: float) -> dict[str, Any]:
         if cursor > self._count:
             raise Refusal("invalid", f"Cursor {cursor} is past the last event ({self._count}).")
         with self._arrived:
-            self._arrived.wait_for(lambda: self._count > cursor or self._ended, BEAT_SECONDS)
+            self._arrived.wait_for(lambda: self._count > cursor or self._ended, seconds)
             first = self._count - len(self._events)
             if cursor < first:
                 return {"events": [{"type": "overflow", "path": self._root}], "next_cursor": first, "ended": False}
@@ -136,7 +152,7 @@ class Watches:
             self._reactor.watch(watch.fd, watch.collect)
             self._renew(id)
 
-    def poll(self, id: str, cursor: int) -> dict[str, object]:
+    def poll(self, id: str, cursor: int | None) -> dict[str, object]:
         with self._reactor.lock:
             if id not in self._open:
                 raise Refusal("not_found", f"Watch {id!r} is closed; a watch that is not read ends after 10 m.")

@@ -68,9 +68,9 @@ class Build:
         self._context = self._new_stage(None, "", Config())
         self._names = [_stage_name(stage[0]) for stage in self._file.stages]
 
-    async def run(self, context: Path | None) -> ImageInfo:
-        if context:
-            self._context.add({"action": "archive", "path": context})
+    async def run(self, context: list[Path]) -> ImageInfo:
+        for archive in context:
+            self._context.add({"action": "archive", "path": archive})
         for instruction in self._file.preamble:
             with _at(instruction):
                 self._declare(instruction, self._globals, self._words.with_variables(self._globals))

@@ -89,6 +89,7 @@ User = Annotated[str, matching(r"[\w.$-]{1,64}(:[\w.$-]{1,64})?", "must be USER 
 Mode = Annotated[int, Field(ge=0, le=0o7777)]
 Tags = Annotated[dict[TagKey, TagValue], Field(max_length=MAX_TAGS)]
 ImageName = Annotated[str, AfterValidator(image_name)]
+Language = Annotated[str, AfterValidator(str.lower), matching(r"[a-z0-9+#._-]{1,32}", "must be a language's name")]
 Reference = Annotated[str, Field(min_length=1, max_length=255)]
 Extent = Annotated[int, Field(ge=1, le=10_000)]
 

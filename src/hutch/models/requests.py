@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from .access import Mounts, NetworkRules, SecretNames, Volumes
+from .code import DEFAULT_CONTEXT
 from .fields import (
     MAX_DISK,
+    MAX_OFFSET,
     YEAR,
     Argument,
     ClientId,
@@ -17,6 +19,7 @@ from .fields import (
     Extent,
     GuestPath,
     ImageName,
+    Language,
     Lease,
     Lifetime,
     Memory,
@@ -208,6 +211,23 @@ class SendSignal(Request):
 
     id: ClientId | None = None
     signal: Annotated[str, BeforeValidator(signal_name, json_schema_input_type=int | str)] = "SIGKILL"
+
+
+class RunCode(Request):
+    """Repeating an `id` attaches to the first run with that id: at its start, or at the `offset` of an event.
+
+    Unless `create` is false, a context is made by its first use, with that use's `language` and `cwd`.
+    """
+
+    id: ClientId | None = None
+    offset: Annotated[int, Field(ge=0, le=MAX_OFFSET)] | None = None
+    code: str
+    context: ClientId = DEFAULT_CONTEXT
+    create: bool = True
+    language: Language | None = None
+    cwd: GuestPath | None = None
+    env: Environment = {}
+    timeout: Lifetime | None = None
 
 
 class SetPool(Request):

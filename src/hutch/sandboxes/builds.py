@@ -5,7 +5,7 @@ import contextlib
 import os
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import Sequence
 from functools import partial
 from types import NoneType
 
@@ -26,12 +26,14 @@ from . import processes
 from .access import Access
 from .boots import Boots
 from .capacity import Capacity
+from .channel import at_once
 from .deltas import halt, receive_delta
 from .machine import Machine
 from .origin import Origin
 from .origins import Origins
 from .snapshots.capture import Capture
 from .snapshots.catalog import Catalog
+from .sudo import allow_sudo
 from .workshop import Workshop
 
 # On a mount of its own, and so no part of the image.
@@ -57,11 +59,15 @@ class Builds:
         self._workshop, self._images, self._snapshots, self._capture = workshop, images, snapshots, capture
         self._origins, self._boots, self._capacity, self._access = origins, boots, capacity, access
 
-    async def build(self, project: str, request: BuildImage, report: Report) -> ImageInfo:
+    async def build(
+        self, project: str, request: BuildImage, report: Report, more: Sequence[str] = (), sudoer: str | None = None
+    ) -> ImageInfo:
+        """The uploads in `more` add to its context. Its steps let the `sudoer` use sudo."""
         async with self._workshop.parts.workspace() as scratch:
-            context = self.uploads.take(project, request.context, scratch / "context") if request.context else None
+            ids = filter(None, [request.context, *more])
+            context = [self.uploads.take(project, id, scratch / f"context-{id}") for id in ids]
             self._images.check_name(request.name)
-            run_step = partial(self._run_step, project, request, report)
+            run_step = partial(self._run_step, project, request, report, sudoer)
             return await Build(self._images, self.importer, run_step, project, request, scratch, report).run(context)
 
     async def save(self, project: str, request: SaveImage, report: Report) -> ImageInfo:
@@ -77,7 +83,9 @@ class Builds:
             async with (origin := self._origins.of_snapshot(snapshot)).opened():
                 return await self._images.put(project, request.name, origin.recipe.rootfs, config, source)
 
-    async def _run_step(self, project: str, request: BuildImage, report: Report, step: Step) -> None:
+    async def _run_step(
+        self, project: str, request: BuildImage, report: Report, sudoer: str | None, step: Step
+    ) -> None:
         """In a machine of its own, which nothing but its files outlives."""
         parts, asked = self._workshop.parts, {"memory": request.memory, "disk": request.disk}
         limits = self._workshop.limits.model_copy(update={name: size for name, size in asked.items() if size})
@@ -93,6 +101,8 @@ class Builds:
             machine.memory.on_defeat = machine.kill
             machine.memory.start()
             try:
+                if sudoer:
+                    await allow_sudo(machine.channel, sudoer)
                 with self._access.granted(machine, network, refusals.append):
                     info = await self._run_command(machine, step, report)
                     await self._access.confirm()
@@ -113,11 +123,9 @@ class Builds:
         raise BuildError(f"the command ended with exit code {info.exit_code}{memory}.{refused}")
 
     async def _run_command(self, machine: Machine, step: Step, report: Report) -> ProcessInfo:
-        async def script() -> AsyncIterator[bytes]:
-            yield os.fsencode(step.script or "")
-
         if step.script:
-            await machine.channel.call("write", {"path": _SCRIPT, "mode": 0o755, "user": None}, NoneType, body=script())
+            script = at_once(os.fsencode(step.script))
+            await machine.channel.call("write", {"path": _SCRIPT, "mode": 0o755, "user": None}, NoneType, body=script)
         try:
             start = StartProcess(command=step.command or [_SCRIPT], timeout=self._images.settings.step_timeout)
         except ValidationError as error:

@@ -1,6 +1,7 @@
 """Changing what a sandbox may reach, in any state but destroyed."""
 
 import contextlib
+from collections.abc import Mapping
 from types import NoneType
 
 from ..models.errors import NotRunningError
@@ -16,11 +17,11 @@ class AccessChanges:
     def __init__(self, access: Access, ledger: Ledger, background: Background) -> None:
         self._access, self._ledger, self._background = access, ledger, background
 
-    async def change(self, sandbox: Sandbox, request: ChangeSandbox) -> None:
+    async def change(self, sandbox: Sandbox, request: ChangeSandbox, annotations: Mapping[str, object] = {}) -> None:
         """When this returns, connections that the new rules forbid have been cut."""
-        await self._background.finish(self._change(sandbox, request))
+        await self._background.finish(self._change(sandbox, request, annotations))
 
-    async def _change(self, sandbox: Sandbox, request: ChangeSandbox) -> None:
+    async def _change(self, sandbox: Sandbox, request: ChangeSandbox, annotations: Mapping[str, object]) -> None:
         info, changes, said = sandbox.info, Changes(), []
         async with sandbox.changing:
             if info.state in ("starting", "destroyed"):
@@ -34,6 +35,8 @@ class AccessChanges:
                 said.append(f"secrets: {', '.join(request.secrets) or 'none'}")
             if not changes:
                 return
+            if annotations:
+                changes["annotations"] = {**sandbox.record.annotations, **annotations}
             await self._ledger.record(sandbox, changes, ("changed", "; ".join(said)[:1000]))
             if machine := sandbox.machine:
                 self._access.grant(machine, sandbox.record)

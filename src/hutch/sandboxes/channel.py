@@ -30,7 +30,7 @@ Arguments = dict[str, Any]
 CALL_SECONDS = 3 * BEAT_SECONDS
 MAX_CALLS, MAX_WIRES = 256, 512
 _DRAINED_IN_ALL = 256 << 20
-_REFUSALS = {kind.code: kind for kind in (InvalidError, NotFoundError, ConflictError)}
+REFUSALS = {kind.code: kind for kind in (InvalidError, NotFoundError, ConflictError)}
 
 
 class _Refusal(BaseModel):
@@ -226,7 +226,7 @@ async def _receive(line: Line, seconds: float) -> tuple[Kind, bytes]:
         message = refusal.message[:1000]
         if refusal.code == "file":
             raise named_file_error(refusal.errno, message, refusal.path and refusal.path[:4096])
-        raise _REFUSALS.get(refusal.code, GuestError)(message)
+        raise REFUSALS.get(refusal.code, GuestError)(message)
     return kind, payload
 
 
@@ -239,6 +239,11 @@ async def _send_body(line: Line, body: AsyncIterable[bytes], seconds: float) -> 
             line.send(HEADER.pack(Kind.DATA, len(piece)), piece)
         await line.flush(seconds)
     line.send(frame(Kind.END))
+
+
+async def at_once(data: bytes) -> AsyncGenerator[bytes]:
+    """As a body."""
+    yield data
 
 
 def parse[R](kind: type[R], payload: bytes) -> R:

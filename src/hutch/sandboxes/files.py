@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from types import NoneType
+from typing import Literal
 
 from ..guest.framing import Kind
 from ..models.errors import GuestError, TooLargeError
@@ -17,6 +18,7 @@ from .channel import Arguments
 from .sandbox import Sandbox
 
 _WHOLE_TREE_SECONDS = 600
+_MOST_WALKED = 32 << 20
 # An allowance for the image, on top of what the sandbox's own disk and memory can hold.
 _IMAGE_SIZE = 2 << 30
 
@@ -36,12 +38,56 @@ class WatchPage:
     ended: bool
 
 
+@dataclass
+class FileDetails(FileInfo):
+    """`attributes` are the extended ones. A link is `resolved` to a path, and `leads_to` what is there."""
+
+    owner: str
+    group: str
+    atime: float
+    ctime: float
+    attributes: dict[str, str]
+    resolved: str | None
+    leads_to: Literal["file", "directory"] | None
+
+
+@dataclass
+class _DetailedPage(FilePage):
+    entries: list[FileDetails]  # type: ignore[assignment]
+
+
 async def stat(sandbox: Sandbox, path: str, follow: bool) -> FileInfo:
     return await sandbox.channel.call("stat", {"path": path, "follow": follow}, FileInfo)
 
 
+async def details(sandbox: Sandbox, path: str) -> FileDetails:
+    return await sandbox.channel.call("stat", {"path": path, "follow": False, "detailed": True}, FileDetails)
+
+
+async def walk(sandbox: Sandbox, path: str, depth: int) -> list[FileDetails]:
+    """What is up to `depth` levels below it, each directory followed by its own entries."""
+    found: list[FileDetails] = []
+    room, due = _MOST_WALKED, [(await details(sandbox, path), 0)]
+    while due:
+        entry, level = due.pop()
+        found += [entry] * bool(level)
+        cursor = "" if not level or (entry.type == "directory" and level < depth) else None
+        below: list[FileDetails] = []
+        while cursor is not None:
+            page = await _list(sandbox, entry.path, cursor, _DetailedPage)
+            below, cursor = below + page.entries, page.next_cursor
+            if (room := room - sum(len(repr(each)) for each in page.entries)) < 0:
+                raise TooLargeError(f"The listing is over {format_size(_MOST_WALKED)}; ask for fewer levels.")
+        due += [(each, level + 1) for each in reversed(below)]
+    return found
+
+
 async def list_directory(sandbox: Sandbox, path: str, cursor: str) -> FilePage:
-    page = await sandbox.channel.call("list", {"path": path, "cursor": cursor}, FilePage)
+    return await _list(sandbox, path, cursor, FilePage)
+
+
+async def _list[Page: FilePage](sandbox: Sandbox, path: str, cursor: str, kind: type[Page]) -> Page:
+    page = await sandbox.channel.call("list", {"path": path, "cursor": cursor, "detailed": kind is not FilePage}, kind)
     if page.next_cursor is not None and not (page.entries and page.next_cursor > cursor):
         raise GuestError("The sandbox's agent sent a page that leads nowhere.")
     return page
@@ -60,6 +106,20 @@ async def change(sandbox: Sandbox, request: FileChange) -> None:
 
 async def write(sandbox: Sandbox, path: str, content: AsyncIterable[bytes], mode: int | None, user: str | None) -> None:
     await sandbox.channel.call("write", {"path": path, "mode": mode, "user": user}, NoneType, body=content)
+
+
+async def write_for(
+    sandbox: Sandbox, path: str, content: AsyncIterable[bytes], owner: str, mode: int | None, attributes: dict[str, str]
+) -> None:
+    """With root's rights. The file, and any directory that it needs, belong to the `owner`."""
+    arguments = {"path": path, "mode": mode, "user": None, "give_to": owner, "attributes": attributes}
+    await sandbox.channel.call("write", arguments, NoneType, body=content)
+
+
+async def mkdir_for(sandbox: Sandbox, path: str, owner: str, mode: int = 0o755) -> None:
+    """As `write_for`."""
+    arguments = {"request": secrets.token_hex(8), "action": "mkdir", "path": path, "mode": mode, "user": None}
+    await sandbox.channel.call("change", arguments | {"give_to": owner}, NoneType)
 
 
 async def unpack(sandbox: Sandbox, path: str, name: str, tree: AsyncIterable[bytes], user: str | None) -> Transfer:
@@ -84,7 +144,8 @@ async def open_watch(sandbox: Sandbox, id: str, request: OpenWatch) -> None:
     await sandbox.channel.call("watch", {"id": id, **dict(request)}, NoneType)
 
 
-async def poll_watch(sandbox: Sandbox, id: str, cursor: int) -> WatchPage:
+async def poll_watch(sandbox: Sandbox, id: str, cursor: int | None) -> WatchPage:
+    """Without a cursor, those that no such call has had yet, at once."""
     return await sandbox.channel.call("poll_watch", {"id": id, "cursor": cursor}, WatchPage)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -41,18 +41,22 @@ class Forks:
         self._snapshots, self._capture, self._origins, self._background = snapshots, capture, origins, background
         self._under_way: dict[tuple[str, str], asyncio.Task[list[SandboxInfo]]] = {}
 
-    async def fork(self, source: Sandbox | Snapshot, request: Fork, key: str | None) -> list[SandboxInfo]:
+    async def fork(
+        self, source: Sandbox | Snapshot, request: Fork, key: str | None, annotations: Mapping[str, object] = {}
+    ) -> list[SandboxInfo]:
         """All of them or none. A retry with the same `key` makes no others."""
         ticket = source.info.project, key or secrets.token_hex(16)
         while earlier := self._under_way.get(ticket):
             await asyncio.wait([earlier])
         self._under_way[ticket] = task = self._background.start(
-            self._fork(source, request, ticket[1]), must_finish=True
+            self._fork(source, request, ticket[1], annotations), must_finish=True
         )
         task.add_done_callback(lambda _: self._under_way.pop(ticket))
         return await asyncio.shield(task)
 
-    async def _fork(self, source: Sandbox | Snapshot, request: Fork, key: str) -> list[SandboxInfo]:
+    async def _fork(
+        self, source: Sandbox | Snapshot, request: Fork, key: str, annotations: Mapping[str, object]
+    ) -> list[SandboxInfo]:
         project, mark = source.info.project, fingerprint(request, source.info.id)
         # No header can hold a line break, so these are no create's keys.
         keys = [f"{key}\n{number}" for number in range(request.count)]
@@ -78,7 +82,10 @@ class Forks:
                 request, env = _inheriting(request, source.info), (source.record.env or {}) | env
                 origin = await drafts.enter_async_context(self._moment(source, request))
             infos = [replace(self._lifecycle.describe(project, origin, request), forked_from=forked_from) for _ in keys]
-            records = [stored.SandboxRecord(info, "", key, mark) for info, key in zip(infos, keys, strict=True)]
+            records = [
+                stored.SandboxRecord(info, "", key, mark, annotations=dict(annotations))
+                for info, key in zip(infos, keys, strict=True)
+            ]
             await self._start_all(records, origin, env)
         return infos
 

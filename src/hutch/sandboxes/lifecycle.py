@@ -63,7 +63,9 @@ class Lifecycle:
         self._snapshots, self._origins, self._pools = snapshots, origins, pools
         self._capacity, self._background = capacity, background
 
-    async def create(self, project: str, request: CreateSandbox, key: str | None) -> tuple[Sandbox, bool]:
+    async def create(
+        self, project: str, request: CreateSandbox, key: str | None, annotations: Mapping[str, object] = {}
+    ) -> tuple[Sandbox, bool]:
         """A sandbox that is ready for a command, and whether it is new. A retry with the same `key` makes no other."""
         mark = fingerprint(request)
         while existing := self._directory.keyed(project, key) or self._directory.named(project, request.name):
@@ -85,7 +87,7 @@ class Lifecycle:
         origin = self._origin(project, request)
         info = replace(self.describe(project, origin, request, request.runtime), name=request.name)
         try:
-            record = stored.SandboxRecord(info, "", key, mark)
+            record = stored.SandboxRecord(info, "", key, mark, annotations=dict(annotations))
             return await self.start(record, origin, request.env, request.mounts), True
         except stored.KeyUsed:  # By a sandbox that has since been destroyed.
             (record,) = await self._database.run(stored.with_keys, project, [str(key)])

@@ -46,9 +46,14 @@ class Pauses:
         self._snapshots, self._capture, self._origins = snapshots, capture, origins
         self._capacity, self._background = capacity, background
 
-    async def pause(self, sandbox: Sandbox, cause: PauseCause, due: Callable[[], bool] = lambda: True) -> None:
-        """Unless it is no longer `due` when its turn comes. Pausing again is harmless."""
-        await self._background.finish(self._pause(sandbox, cause, due))
+    async def pause(
+        self, sandbox: Sandbox, cause: PauseCause, due: Callable[[], bool] = lambda: True, indefinitely: bool = False
+    ) -> None:
+        """Unless it is no longer `due` when its turn comes. Pausing again is harmless.
+
+        One that is paused `indefinitely` does not expire meanwhile.
+        """
+        await self._background.finish(self._pause(sandbox, cause, due, indefinitely or cause == "ttl"))
 
     async def resume(self, sandbox: Sandbox, ttl: float | None = None) -> None:
         """Resuming again is harmless."""
@@ -97,8 +102,8 @@ class Pauses:
                 if guest and guest.busy:
                     self._background.start(resume(sandbox))
 
-    async def _pause(self, sandbox: Sandbox, cause: PauseCause, due: Callable[[], bool]) -> None:
-        changes: Changes = {"state": "paused", "paused_by": cause} | ({"expires_at": None} if cause == "ttl" else {})
+    async def _pause(self, sandbox: Sandbox, cause: PauseCause, due: Callable[[], bool], indefinitely: bool) -> None:
+        changes: Changes = {"state": "paused", "paused_by": cause} | ({"expires_at": None} if indefinitely else {})
         event = "paused", _REASONS[cause]
         async with sandbox.changing:
             if not due():

@@ -3,17 +3,29 @@
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
+from dataclasses import dataclass
 from types import NoneType
 
 from ..guest.framing import OFFSET, Kind
-from ..models.errors import GuestError
+from ..host.backoff import attempts
+from ..models.errors import ConflictError, GuestError
 from ..models.records import InputPosition, ProcessInfo
 from ..models.requests import SendSignal, StartProcess, TerminalSize
-from .channel import Arguments, Channel, parse
+from .channel import Arguments, Channel, at_once, parse
 from .sandbox import Sandbox
 
 # A frame of output or a beat, and last of all how the process stands.
 Output = AsyncGenerator[tuple[Kind, bytes] | ProcessInfo]
+_INPUT_SECONDS = 600
+
+
+@dataclass
+class RunningProcess(ProcessInfo):
+    """With what it was started with."""
+
+    words: str | list[str] | None
+    cwd: str | None
+    env: dict[str, str]
 
 
 def start_arguments(request: StartProcess) -> Arguments:
@@ -41,6 +53,24 @@ async def describe(sandbox: Sandbox, id: str, wait: float, prefix: bool = False)
 
 async def describe_all(sandbox: Sandbox) -> list[ProcessInfo]:
     return await sandbox.channel.call("processes", {}, list[ProcessInfo])
+
+
+async def running(sandbox: Sandbox, pid: int | None = None) -> list[RunningProcess]:
+    return await sandbox.channel.call("running", {"pid": pid}, list[RunningProcess])
+
+
+async def home_of(sandbox: Sandbox, user: str) -> str:
+    return await sandbox.channel.call("home", {"user": user}, str)
+
+
+async def write_all(sandbox: Sandbox, id: str, data: bytes, close: bool = False) -> bool:
+    """Waits until the process has taken it. False if it has ended or closed its input first."""
+    writer, offset = secrets.token_hex(8), 0
+    async for _ in attempts(_INPUT_SECONDS):
+        position = await write(sandbox, id, at_once(data[offset:]), writer, offset, close)
+        if position.closed or (offset := position.offset) >= len(data):
+            return position.offset >= len(data)
+    raise ConflictError(f"The process has not read its input for {_INPUT_SECONDS} s.")
 
 
 async def write(

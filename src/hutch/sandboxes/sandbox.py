@@ -20,6 +20,8 @@ class Sandbox:
         self.changing = asyncio.Lock()
         # Held for the whole of a snapshot, most of which does not involve the sandbox.
         self.snapshotting = asyncio.Lock()
+        # Held from reading a file until it has been written back.
+        self.editing = asyncio.Lock()
         self.channel = Channel()
         self.channel.close(self.not_running)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
 from ..home import Home
 from ..host.backoff import attempts
@@ -13,6 +13,7 @@ from ..host.keyring import Keyring
 from ..host.processes import become_subreaper
 from ..images import base
 from ..images.catalog import Images
+from ..models.requests import CreateSandbox
 from ..network.hub import Hub
 from ..network.secrets import Secrets
 from ..store import sandboxes as stored
@@ -31,6 +32,7 @@ from .disk_guard import guard_host_disk
 from .forks import Forks
 from .freeze import recover
 from .garbage import Garbage
+from .interpreters import Interpreters
 from .ledger import Ledger
 from .lifecycle import Lifecycle
 from .machine import Machine
@@ -48,6 +50,7 @@ from .snapshots.vault import Vault
 from .spares import Spares
 from .supervisor import Supervisor
 from .terminals import Terminals
+from .usage import Usage
 from .workshop import Supplies, Workshop
 
 DEFAULT_PROJECT = "default"
@@ -59,14 +62,14 @@ _GREETING_SECONDS = 0.04
 class Sandboxes:
     def __init__(self, home: Home, config: Config, supplies: Supplies, workshop: Workshop, database: Database) -> None:
         self.config, self.workshop, self.database = config, workshop, database
-        self._background = background = Background()
+        self.background = background = Background()
         self.capacity = capacity = Capacity(workshop, config.capacity)
         self.directory = directory = Directory(database)
         self.images = images = Images(config.images, database, workshop.parts, supplies.base, capacity.disk_spare)
         self.snapshots = snapshots = Catalog(database, Vault(home.snapshots), workshop.parts, directory, background)
         self.origins = origins = Origins(workshop, images, snapshots)
         self.spares = Spares(workshop, background, config.pool.spares, origins.of_image("", base.NAME).recipe)
-        keyring = Keyring(home.key)
+        self.keyring = keyring = Keyring(home.key)
         self.secrets = Secrets(database, keyring, workshop.gateway)
         access = Access(config.network, workshop.gateway, self.secrets, keyring, database)
         self.boots = Boots(workshop, capacity, self.spares, access, background)
@@ -98,6 +101,10 @@ class Sandboxes:
         undoable = config.snapshots.kept_before_restore
         self.rewinds = Rewinds(undoable, ledger, lifecycle, snapshots, capture, origins, background)
         self.builds = Builds(workshop, images, snapshots, capture, origins, self.boots, capacity, access)
+        self.interpreters = Interpreters(
+            config, images, self.builds, origins, snapshots, self.taking, lifecycle, pools, background
+        )
+        self.usage = Usage(directory, background)
         self.changes = AccessChanges(access, ledger, background)
         self.mounts = Mounts(access, ledger, lifecycle, self.pauses, background)
 
@@ -105,6 +112,14 @@ class Sandboxes:
         self.supervisor = Supervisor(ledger, lifecycle, self.pauses, self.mounts, self.terminals, background)
         self.adoption = Adoption(workshop, lifecycle, pools, background)
         self.garbage = Garbage(workshop, images, snapshots, origins, directory, self.spares, self.boots.templates)
+
+    async def create(
+        self, project: str, request: CreateSandbox, key: str | None = None, annotations: Mapping[str, object] = {}
+    ) -> tuple[Sandbox, bool]:
+        """As `Lifecycle.create`, for callers."""
+        return await self.lifecycle.create(
+            project, await self.interpreters.warm_start(project, request), key, annotations
+        )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -117,16 +132,16 @@ class Sandboxes:
             await self.snapshots.load(self.workshop.node)
             await self.pools.load({(DEFAULT_PROJECT, base.NAME): self.config.pool.size})
             await self.adoption.run(await self.database.run(stored.on_node, self.workshop.node))
-            self._background.start(gateway.keep_running(await gateway.open()))
+            self.background.start(gateway.keep_running(await gateway.open()))
             for turn, sandbox in enumerate(reversed([each for each in self.directory if each.machine])):
-                self._background.start(self._greet(sandbox, turn * _GREETING_SECONDS))
-            self._background.start(guard_host_disk(self.capacity, self._in_use))
-            self._background.start(self.garbage.keep_collecting())
+                self.background.start(self._greet(sandbox, turn * _GREETING_SECONDS))
+            self.background.start(guard_host_disk(self.capacity, self._in_use))
+            self.background.start(self.garbage.keep_collecting())
             self.pauses.resume_interrupted()
             await self.pools.open()
             yield
         finally:
-            await self._background.close()
+            await self.background.close()
             await self.spares.trim(0)
             self.boots.templates.clear()
             await asyncio.gather(

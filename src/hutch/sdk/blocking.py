@@ -257,6 +257,10 @@ class Sandbox:
     start = _wrapping(AsyncSandbox.start, Process)
     process = _wrapping(AsyncSandbox.process, Process)
     processes = _blocking(AsyncSandbox.processes)
+    run_code = _blocking(AsyncSandbox.run_code)
+    stream_code = _iterating(AsyncSandbox.stream_code)
+    contexts = _blocking(AsyncSandbox.contexts)
+    remove_context = _blocking(AsyncSandbox.remove_context)
 
 
 class Pools:

@@ -111,9 +111,11 @@ class Client:
                 yield kind, payload
         yield kind, payload
 
-    async def events(self, path: str, query: Query) -> AsyncGenerator[dict[str, str]]:
+    async def events(
+        self, path: str, query: Query | None = None, body: object = None
+    ) -> AsyncGenerator[dict[str, str]]:
         """One attempt. Each server-sent event's fields, as the daemon writes them."""
-        with closing(await self.open("GET", path, None, query, {}, STREAM_SECONDS)) as reply:
+        with closing(await self.open("POST" if body else "GET", path, body, query, {}, STREAM_SECONDS)) as reply:
             unfinished: list[bytes] = []
             while data := await reply.read_some():
                 unfinished.append(data)

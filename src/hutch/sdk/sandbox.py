@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from ..models.errors import HutchError, InvalidError
@@ -18,6 +18,8 @@ from .process import AsyncProcess
 from .reach import Bucket, BucketOptions, Network
 from .snapshot import SnapshotBase
 from .visit import Timeline
+lazy from ..models.code import CodeContext, CodeEvent
+lazy from .code import CodeOptions, CodeResult, collect, stream
 lazy from .ports.carrier import Forwarder, Tunneller
 
 if TYPE_CHECKING:
@@ -247,6 +249,24 @@ class AsyncSandbox(Connected):
         """Those that are running and the last thousand that ended, oldest first."""
         found = await self._timeline.visit().call("GET", f"{self._path}/processes")
         return [from_json(ProcessInfo, each) for each in found["processes"]]
+
+    async def run_code(
+        self, code: str, *, max_output: int | str = MAX_OUTPUT, **options: Unpack[CodeOptions]
+    ) -> CodeResult:
+        """Runs it in a Jupyter kernel, which keeps its variables. An exception or a timeout is a result."""
+        return await collect(self.stream_code(code, **options), parse_size(max_output))
+
+    def stream_code(self, code: str, **options: Unpack[CodeOptions]) -> AsyncGenerator[CodeEvent]:
+        """As `run_code`, event by event. Closing it early interrupts the code."""
+        return stream(self._timeline.visit(), self._path, code, options)
+
+    async def contexts(self) -> Sequence[CodeContext]:
+        found = await self._timeline.visit().call("GET", f"{self._path}/contexts")
+        return [from_json(CodeContext, each) for each in found["contexts"]]
+
+    async def remove_context(self, name: str) -> None:
+        """With its variables. Code that is running there ends."""
+        await self._timeline.visit().call("DELETE", f"{self._path}/contexts/{segment(name)}")
 
     async def __aenter__(self) -> Self:
         if not self.last_seen.lease:

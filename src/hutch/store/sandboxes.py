@@ -26,7 +26,7 @@ class SandboxRecord:
 
     `paused_in` is the snapshot that holds it while it is paused, and `restore_key` the key of its last restore.
     `env` is kept only if it started from a snapshot, since a restore to that one would lose it. `mount_keys`
-    are sealed, and by path.
+    are sealed, and by path. `annotations` are kept for the interface that made it, under that one's name.
     """
 
     info: SandboxInfo
@@ -37,6 +37,7 @@ class SandboxRecord:
     restore_key: str | None = None
     env: dict[str, str] | None = None
     mount_keys: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, Any] = field(default_factory=dict)
 
 
 def insert(connection: sa.Connection, record: SandboxRecord, message: str) -> None:

@@ -65,6 +65,7 @@ sandboxes = sa.Table(
     sa.Column("mounts", sa.JSON, nullable=False, server_default="{}"),
     sa.Column("unflushed", sa.JSON, nullable=False, server_default="[]"),
     sa.Column("mount_keys", sa.JSON, nullable=False, server_default="{}"),
+    sa.Column("annotations", sa.JSON, nullable=False, server_default="{}"),
     sa.Index("sandboxes_id", "id", unique=True),
     sa.Index("sandboxes_idempotency", "project", "idempotency_key", unique=True),
     sa.Index("sandboxes_name", "project", "name"),

@@ -1,18 +1,11 @@
-"""The scripts in `inside`. They are sent with each use, so they are always those of this release."""
+"""The scripts in `inside`."""
 
-from functools import cache
-from importlib.resources import files
-
-from ..guest.system import PRIVATE
-from ..images import interpreter
+from ..sandboxes.scripts import PRIVATE_PYTHON, running, text_of
 
 
-@cache
 def script_text(name: str) -> str:
-    return (files(__package__) / "inside" / name).read_text("utf-8")
+    return text_of(__package__, name)
 
 
 def python_script(name: str) -> tuple[list[str], dict[str, str]]:
-    """The command and variables that run it on the agent's own Python, which every image has."""
-    run = "import os; exec(os.environ.pop('HUTCH_SCRIPT'))"
-    return [*interpreter.command(PRIVATE)[0], "-IXutf8", "-c", run], {"HUTCH_SCRIPT": script_text(f"{name}.py")}
+    return running(PRIVATE_PYTHON, script_text(f"{name}.py"))

@@ -44,6 +44,9 @@ class Volumes:
     def of(self, project: str) -> list[VolumeRecord]:
         return [record for (owner, _), record in sorted(self._all.items()) if owner == project]
 
+    def with_id(self, id: str) -> VolumeRecord | None:
+        return next((record for record in self._all.values() if record.id == id), None)
+
     def find(self, project: str, name: str) -> VolumeRecord:
         if not (record := self._all.get((project, name))):
             raise NotFoundError(f"There is no volume {name!r:.80}. Make it with `hutch volume create`.")

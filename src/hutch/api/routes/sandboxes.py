@@ -36,7 +36,7 @@ async def create_sandbox(
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Returns when the sandbox is ready for a command. The status is 200 if it already existed."""
-    made, new = await service(request).lifecycle.create(project(request), options or CreateSandbox(), idempotency_key)
+    made, new = await service(request).create(project(request), options or CreateSandbox(), idempotency_key)
     return Json(made.info, 201 if new else 200)
 
 

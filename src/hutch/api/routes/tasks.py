@@ -22,7 +22,7 @@ from ...tasks.service import Tasks
 from ...tasks.task import Task
 from ...telemetry.logs import log
 from ..context import Cursor, IdempotencyKey, Offset, PageSize, TagFilter, file_name, node, project, tags_of
-from ..replies import Json, Stream, done
+from ..replies import EventStream, Json, Stream, done
 
 router = APIRouter(tags=["tasks"])
 Attempt = Annotated[int | None, Query(ge=1, description="Default: the one whose result is the task's")]
@@ -46,13 +46,11 @@ class SigningSecret:
     secret: str
 
 
-class Events(Stream):
-    """Server-sent events. A reader that takes nothing for `patience` is cut off, and can come back with its cursor."""
-
-    media_type = "text/event-stream"
+class Events(EventStream):
+    """A reader that takes nothing for `patience` is cut off, and can come back with its cursor."""
 
     def __init__(self, pieces: AsyncGenerator[bytes], patience: float, dropped: Callable[[], object]) -> None:
-        super().__init__(pieces, headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
+        super().__init__(pieces)
         self._patience, self._dropped = patience, dropped
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,0 +1,1 @@
+"""E2B's protocol, translated onto Hutch's services."""

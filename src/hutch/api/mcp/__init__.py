@@ -1,0 +1,1 @@
+"""Hutch's services as MCP tools."""
