@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from support import runtime
 from support.daemon import eventually, kill_and_wait
 
 from hutch import Sandbox
@@ -95,7 +96,7 @@ def test_crashes_at_any_moment_lose_repeat_and_leak_nothing(daemon):
         workers = [threads.submit(work, number) for number in range(3)]
         try:
             for _ in range(8):
-                time.sleep(moments.uniform(0.3, 1))
+                time.sleep(moments.uniform(0.3, 1) * runtime.PACE)
                 daemon.restart()
         finally:
             stop = True

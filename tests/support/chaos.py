@@ -19,6 +19,7 @@ from pathlib import Path
 from hutch import ConflictError, HutchError, Sandbox, Secrets, Snapshot, Task
 from hutch.host.processes import HostProcess
 
+from . import runtime
 from .daemon import Daemon, eventually
 from .disks import filled, small_disk
 from .forge import TOKEN, commit, git
@@ -52,7 +53,7 @@ ENDINGS = {
     "cancelled": ("cancelled", "cancelled"),
     "missing": ("failed", "staging"),
 }
-_WAIT_SECONDS = 600
+_WAIT_SECONDS = 600 * runtime.PATIENCE
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Chaos:
         faults = [self._kill_daemon, self._kill_sandbox, self._kill_sandbox, self._fill_disk, self._upset_git]
         while True:
             for fault in self._random.sample(faults, len(faults)):
-                if self._over.wait(self._random.uniform(0.2, 4)):
+                if self._over.wait(self._random.uniform(0.2, 4) * runtime.PACE):
                     return
                 fault(random.Random(self._random.random()))
                 self.counts[fault.__name__.strip("_").replace("_", " ")] += 1

@@ -2,15 +2,20 @@
 
 import contextlib
 import json
+import platform
 import shutil
 import subprocess
+import sys
 import urllib.request
+from pathlib import Path
 
 from hutch.home import cache_directory
 from hutch.host import packages
 from hutch.host.cache import Cache, content_key
 from hutch.host.config import Setup, Tasks
 from hutch.images.base import base_image
+
+_TOOLS = Path(__file__).parents[2] / ".uv/bin"
 
 
 def debian_program(package, path):
@@ -59,3 +64,38 @@ def from_npm(package, version):
         urllib.request.urlretrieve(json.loads((out / "version.json").read_text())["dist"]["tarball"], out / "tarball")
 
     return Cache(cache_directory()).entry(f"tests-npm-{content_key(package, version)}", download)
+
+
+def from_pypi(*requirements):
+    """A directory to put before this environment's own packages."""
+
+    def install(out):
+        uv = [_TOOLS / "uv", "pip", "install", "--quiet", "--compile-bytecode", "--python", sys.executable]
+        subprocess.run([*uv, "--target", out, *requirements], check=True)
+
+    return Cache(cache_directory()).entry(f"tests-pypi-{content_key(sys.version, *requirements)}", install)
+
+
+def index_for_guests(*requirements):
+    """A package index, as directories, of their wheels and all that those need."""
+
+    def download(out):
+        version = next(base_image(Cache(cache_directory()), Setup()).interpreter.glob("lib/python3.*")).name[6:]
+        systems = [f"--platform=manylinux_2_{glibc}_{platform.machine()}" for glibc in range(17, 42)]
+        pip = [_TOOLS / "pip", "download", "--quiet", "--disable-pip-version-check", "--only-binary=:all:", *systems]
+        subprocess.run([*pip, f"--python-version={version}", "--dest", out, *requirements], check=True)
+        for wheel in list(out.glob("*.whl")):
+            (project := out / wheel.name.partition("-")[0].lower().replace("_", "-")).mkdir()
+            wheel.rename(project / wheel.name)
+
+    return Cache(cache_directory()).entry(f"tests-wheels-{content_key(*requirements)}", download)
+
+
+def node_modules(*packages):
+    """A directory from which a program can import them."""
+
+    def install(out):
+        assert shutil.which("npm"), "These tests run JavaScript. Install Node.js 26."
+        subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", out, *packages], check=True)
+
+    return Cache(cache_directory()).entry(f"tests-node-{content_key(*packages)}", install)

@@ -27,7 +27,7 @@ _MADE_FROM = "hutch/made-from"
 _POOL_SIZE, _WARMING_SECONDS = 2, 1800
 _DOCKERFILE = f"""\
 FROM {base.NAME}
-RUN pip install --quiet --no-cache-dir --only-binary :all: ipykernel numpy pandas matplotlib
+RUN pip install --quiet --no-cache-dir --retries 2 --only-binary :all: ipykernel numpy pandas matplotlib
 """
 # Each of these loads more at its first use.
 _WARM_UP = """\

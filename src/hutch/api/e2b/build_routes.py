@@ -19,6 +19,7 @@ _LINES_AT_ONCE = 100
 
 class _Progress(Message):
     logs_offset: Annotated[int, Field(ge=0)] = 0
+    limit: Annotated[int, Field(ge=0, le=_LINES_AT_ONCE)] = _LINES_AT_ONCE
 
 
 def _builds(request: Request) -> TemplateBuilds:
@@ -62,5 +63,5 @@ async def start_build(request: Request) -> Response:
 async def describe_build(request: Request) -> Response:
     build, seen = _builds(request).find(project(request), request.path_params["build"]), query_of(request, _Progress)
     names = {"templateID": request.path_params["template"], "buildID": request.path_params["build"]}
-    log = {"logs": [], "logEntries": build.log[seen.logs_offset : seen.logs_offset + _LINES_AT_ONCE]}
+    log = {"logs": [], "logEntries": build.log[seen.logs_offset : seen.logs_offset + seen.limit]}
     return Json({**names, **log, "status": build.status, **({"reason": build.reason} if build.reason else {})})

@@ -45,15 +45,18 @@ class E2bDoor(Door):
         self._sandboxes, self._project_of = node.sandboxes, project_of
         self._signed = RateLimit(_SIGNED_A_SECOND, "signed URLs")  # Each is tried against every sandbox.
         self._builds = builds.TemplateBuilds(node.sandboxes)
-        inside = [processes.routes, files.routes, transfers.routes, watches.routes, code.routes]
-        outside = [sandboxes.routes, templates.routes, build_routes.routes, volumes.routes]
-        routes = [*_under(SANDBOX_PATH, inside), *_under(API_PATH, outside), *_under("", [transfers.routes])]
         handlers = {HutchError: _refused, HTTPException: _unroutable, Exception: crashed}
-        self.app = Starlette(routes=routes, exception_handlers=handlers)  # type: ignore[arg-type]
+        self.app = Starlette(routes=self.routes(), exception_handlers=handlers)  # type: ignore[arg-type]
         self.app.router.redirect_slashes = False
         self.app.state.builds = self._builds
         for sandbox in filter(made_for_e2b, node.sandboxes.directory):
             node.sandboxes.usage.follow(sandbox)
+
+    @staticmethod
+    def routes() -> list[Route]:
+        inside = [processes.routes, files.routes, transfers.routes, watches.routes, code.routes]
+        outside = [sandboxes.routes, templates.routes, build_routes.routes, volumes.routes]
+        return [*_under(SANDBOX_PATH, inside), *_under(API_PATH, outside), *_under("", [transfers.routes])]
 
     @staticmethod
     def serves(scope: Scope) -> bool:
