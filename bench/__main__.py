@@ -11,7 +11,7 @@ from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import clones, egress, footprint, reach, snapshots, starts, tasks, transfers
+from . import clones, egress, footprint, interfaces, reach, snapshots, starts, tasks, transfers
 from .baselines import PlainGvisor
 from .daemon import running_daemon, status
 
@@ -31,13 +31,20 @@ ROWS = {
     13: tasks.one_command,
     14: tasks.restart,
     17: clones.restores,
+    18: interfaces.through_e2b,
+    19: interfaces.interpreter,
+    20: interfaces.through_mcp,
     -1: tasks.large,
     0: reach.ports_and_volumes,
 }
 
 parser = argparse.ArgumentParser("scripts/bench")
 parser.add_argument(
-    "rows", nargs="*", type=int, metavar="ROW", help="1 to 14; 17 is clones, 0 ports and volumes, -1 large tasks"
+    "rows",
+    nargs="*",
+    type=int,
+    metavar="ROW",
+    help="1 to 14; 17 is clones, 18 E2B, 19 code, 20 MCP, 0 ports and volumes, -1 large tasks",
 )
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
 parser.add_argument("--runtime", choices=RUNTIMES, default="gvisor", help="for Hutch; the baselines stay on runsc")
@@ -47,7 +54,7 @@ parser.add_argument(
 )
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are -1 to 14, and 17")
+    parser.error("the rows are -1 to 14, and 17 to 20")
 
 cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
 runsc, build = find_runsc(cache, setup)

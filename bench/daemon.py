@@ -16,7 +16,7 @@ from hutch.sdk.drive import drive
 from hutch.sdk.endpoint import Endpoint
 
 
-def _hutch(*arguments: str) -> bytes:
+def hutch(*arguments: str) -> bytes:
     return subprocess.run([sys.executable, "-m", "hutch", *arguments], check=True, stdout=subprocess.PIPE).stdout
 
 
@@ -26,15 +26,15 @@ def running_daemon(home: Path, over_tcp: bool, runtime: str) -> Iterator[None]:
     os.environ |= {"HUTCH_HOME": str(home), "HUTCH_PORT": "0"}
     home.mkdir(mode=0o700)
     (home / "hutch.toml").write_text(f'runtimes.default = "{runtime}"\n')
-    started = json.loads(_hutch("status", "--json"))
+    started = json.loads(hutch("status", "--json"))
     if over_tcp:
         os.environ |= {"HUTCH_URL": started["url"], "HUTCH_TOKEN": (home / "token").read_text()}
     try:
         yield
     finally:
         os.environ.pop("HUTCH_URL", None)
-        _hutch("rm", "--all")
-        _hutch("shutdown")
+        hutch("rm", "--all")
+        hutch("shutdown")
 
 
 def status() -> dict[str, Any]:
@@ -47,4 +47,4 @@ def await_spares() -> None:
 
 
 def daemon_pid() -> int:
-    return json.loads(_hutch("status", "--json"))["pid"]
+    return json.loads(hutch("status", "--json"))["pid"]

@@ -15,7 +15,7 @@ from .figures import Comparison, timed
 
 DEFAULT_POOL = 4
 # The kernel goes on clearing up after a sandbox has exited. Neither side should pay for the other's.
-_SETTLE_SECONDS = 0.1
+SETTLE_SECONDS = 0.1
 
 
 _options: dict[str, Any] = {}
@@ -46,9 +46,9 @@ def warm_start(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
     row = Comparison("1. Create and /bin/true, from the pool", "runsc run", 10)
     for _ in range(100 * scale):
         Pools().set("base", DEFAULT_POOL, wait=True)
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         row.baseline.append(timed(plain.run))
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(SETTLE_SECONDS)
         sandbox, phases = _create_and_run()
         assert sandbox.last_seen.warm
         row.samples.append(phases)

@@ -9,19 +9,14 @@ from pathlib import Path
 import pytest
 from support import runtime
 from support.daemon import HUTCH
+from support.pages import ROOT, first_block
 
 from hutch.cli.main import COMMANDS
 from hutch.host.config import Config
 
-ROOT = Path(__file__).parent.parent
-
 
 def python(daemon, *arguments):
     return subprocess.run([sys.executable, *arguments], env=daemon.env, cwd=ROOT, capture_output=True, text=True)
-
-
-def first_block(page, language):
-    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 @pytest.mark.slow
@@ -66,7 +61,7 @@ def test_the_documented_settings_are_the_defaults():
 
 
 def test_every_command_is_documented():
-    assert set(re.findall(r"^\| `([a-z]+)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)) == set(COMMANDS)
+    assert set(re.findall(r"^\| `([a-z0-9]+)", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)) == set(COMMANDS)
 
 
 def test_run_project_tests(daemon, tmp_path):

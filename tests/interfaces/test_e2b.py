@@ -25,6 +25,8 @@ def test_commands(daemon):
     box = Sandbox.create(envs={"A": "of the sandbox", "B": "hidden"})
     said = out(box, 'echo "$(id -un) $PWD $A $B $E2B_SANDBOX_ID"', envs={"B": "own"})
     assert said == f"user /home/user of the sandbox own {box.sandbox_id}\n"
+    ids = out(box, "python3 -c 'import os; print(os.getresuid(), os.getresgid(), os.getgroups())'; ls /root 2>&1 || :")
+    assert ids.startswith(f"{(1000,) * 3} {(1000,) * 3} [1000]\n") and "Permission denied" in ids
     assert (out(box, "pwd", user="root"), out(box, "pwd", cwd="/tmp")) == ("/root\n", "/tmp\n")
     with pytest.raises(e2b.CommandExitException) as failed:
         box.commands.run("echo out; echo é >&2; exit 3")

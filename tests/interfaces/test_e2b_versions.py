@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.e2b_sdks import JAVASCRIPT, PROGRAMS, older_python, run_javascript, run_python
+from support.pages import first_block
 from support.programs import from_pypi
 
 pytestmark = pytest.mark.slow
@@ -27,7 +28,11 @@ def test_javascript(daemon, version):
     assert run_javascript(daemon, PROGRAMS / "sandbox.mjs", version) == "passed\n"
 
 
+def test_the_pages_program(daemon):
+    assert run_python(daemon, "-c", first_block("docs/e2b.md", "python")) == "hello\n"
+
+
 def test_the_openai_agents_example(daemon):
     env = {"PYTHONPATH": str(from_pypi("openai-agents==0.30.0"))}
-    said = run_python(daemon, HERE.parent.parent / "examples/openai_agents.py", env)
+    said = run_python(daemon, HERE.parent.parent / "examples/openai_agents.py", env=env)
     assert "total: 42" in said

@@ -11,6 +11,7 @@ from support import runtime
 from support.daemon import Daemon, eventually
 from support.e2b_sdks import JAVASCRIPT, PROGRAMS, older_python, run_javascript, run_python
 from support.mcp_client import use_tools
+from support.pages import first_block
 from support.programs import index_for_guests
 
 from hutch import (
@@ -24,6 +25,7 @@ from hutch import (
     Snapshot,
     Volumes,
 )
+from hutch.sandboxes.interpreters import PACKAGES
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 IMAGE, WARM = "code-interpreter", "code-interpreter-warm"
@@ -36,7 +38,7 @@ DRAW = "random.random(), float(numpy.random.rand()), float(fresh.random()), floa
 
 @pytest.fixture(scope="module")
 def shared_daemon(world):
-    index = index_for_guests("ipykernel", "numpy", "pandas", "matplotlib")
+    index = index_for_guests(*PACKAGES)
     shutil.copytree(index, world.site.directory / "wheels", copy_function=os.symlink)
     (daemon := Daemon("[pool]\nsize = 1\n" + world.settings() + MIRRORS, world=world)).start()
     yield daemon
@@ -148,6 +150,10 @@ def test_the_asynchronous_sdk_and_a_start_without_the_snapshot(daemon):
     assert [each.name for each in Snapshot.list()] == [WARM]
 
 
+def test_the_pages_program(daemon):
+    assert run_python(daemon, "-c", first_block("docs/code.md", "python")) == "42\n"
+
+
 def test_through_mcp(daemon, box):
     async def work(tools):
         run = {"sandbox": box.id}
@@ -164,7 +170,9 @@ def test_through_mcp(daemon, box):
 
 @pytest.mark.parametrize("version", JAVASCRIPT)
 def test_through_e2b(daemon, box, version):
-    assert run_python(daemon, PROGRAMS / "interpreter.py", older_python() if version == "2.45" else {}) == "passed\n"
+    assert (
+        run_python(daemon, PROGRAMS / "interpreter.py", env=older_python() if version == "2.45" else {}) == "passed\n"
+    )
     assert run_javascript(daemon, PROGRAMS / "interpreter.mjs", version) == "passed\n"
 
 

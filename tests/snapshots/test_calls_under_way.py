@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.screen import Screen
 
@@ -24,7 +25,7 @@ def disturbing(request, sandbox):
         done, rounds = threading.Event(), []
 
         def repeat():
-            while not done.wait(0.1):
+            while not done.wait(0.1 * runtime.PATIENCE):
                 if request.param == "snapshot":
                     sandbox.snapshot().delete()
                 else:

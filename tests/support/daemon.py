@@ -217,7 +217,7 @@ def kill_and_wait(pid, number=signal.SIGKILL):
     fd = kernel.pidfd_open(pid)
     try:
         kernel.pidfd_send_signal(fd, number)
-        assert select.select([fd], [], [], 30)[0]
+        assert select.select([fd], [], [], 30 * runtime.PATIENCE)[0]
     finally:
         os.close(fd)
 

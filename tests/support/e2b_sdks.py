@@ -18,8 +18,8 @@ def older_python():
     return {"PYTHONPATH": str(from_pypi("e2b==2.45.1", "e2b-code-interpreter==2.10.0"))}
 
 
-def run_python(daemon, program, env=None):
-    return _run(daemon, [sys.executable, program], env or {})
+def run_python(daemon, *arguments, env=None):
+    return _run(daemon, [sys.executable, *arguments], env or {})
 
 
 def run_javascript(daemon, program, version):

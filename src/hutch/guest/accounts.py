@@ -44,10 +44,10 @@ def names_in(path: str, fields: int) -> dict[int, str]:
 
 
 @contextmanager
-def acting_as(user: str | None) -> Iterator[None]:
+def acting_as(user: str | None, really: bool = False) -> Iterator[None]:
     """Gives this thread alone the user's rights to files, so that the user's links cannot borrow root's.
 
-    Its real and saved ids stay root's, or the user could signal it.
+    If it is `really` the user, so is a program that it starts; but then the user can signal it.
     """
     if user is None:
         yield
@@ -58,8 +58,8 @@ def acting_as(user: str | None) -> Iterator[None]:
     set_groups, set_gids, set_uids = _SYSTEM_CALLS[os.uname().machine]
     try:
         libc.call("syscall", set_groups, len(groups), struct.pack(f"{len(groups)}I", *groups))
-        libc.call("syscall", set_gids, 0, account.gid, 0)
-        libc.call("syscall", set_uids, 0, account.uid, 0)
+        libc.call("syscall", set_gids, account.gid * really, account.gid, 0)
+        libc.call("syscall", set_uids, account.uid * really, account.uid, 0)
         yield
     finally:
         libc.call("syscall", set_uids, 0, 0, 0)

@@ -68,6 +68,7 @@ class Sudo:
                 self._reactor.watch(listener.fileno(), lambda: self._accept(listener, [*python, SUDO_SCRIPT]))
         with contextlib.suppress(Refusal):  # Root can use it all the same.
             os.chown(SUDO_SOCKET, find_account(user).uid, -1)
+            self._processes.defaults.sudoer = user
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(_SUDO), exist_ok=True)
             system.write_file(_SUDO, f'#!/bin/sh\nexec {" ".join(python)} {SUDO_SCRIPT} ask "$@"\n')

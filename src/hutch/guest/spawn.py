@@ -10,7 +10,7 @@ import termios
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from .accounts import Account, find_account
+from .accounts import Account, acting_as, find_account
 from .framing import Kind
 from .refusal import Refusal
 from .system import WORKSPACE
@@ -46,6 +46,7 @@ class Defaults:
 
     def __init__(self) -> None:
         self.workdir, self.user = WORKSPACE, "root"
+        self.sudoer: str | None = None
         self.image_env: dict[str, str] = {}
         self.trust_env: dict[str, str] = {}
         self.placeholders: dict[str, str] = {}
@@ -78,11 +79,14 @@ def spawn(command: Command, defaults: Defaults, join: Callable[[], object] | Non
         if command.terminal:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
-    account = find_account(command.user or defaults.user)
+    account = find_account(user := command.user or defaults.user)
     directory = os.path.normpath(os.path.join(defaults.workdir, command.cwd or ""))
     keep_path = any("PATH" in given for given in (defaults.image_env, defaults.env, command.env))
     arguments = _arguments(command.words, account, keep_path)
     terminal, switch = command.terminal, bool(account.uid or account.gid)
+    # One who has sudo needs no keeping from the agent, whose thread can then switch in the child's place.
+    if borrow := switch and user == defaults.sudoer and not (terminal or join):
+        switch = False
     child = Child()
     with ExitStack() as ours, ExitStack() as theirs:
         if terminal:
@@ -90,6 +94,7 @@ def spawn(command: Command, defaults: Defaults, join: Callable[[], object] | Non
         else:
             streams = _open_pipes(child, account, command.stdin, ours, theirs)
         try:
+            theirs.enter_context(acting_as(user if borrow else None, really=True))
             # Without a user or a terminal this is a vfork, several times faster than a fork under gVisor.
             started = subprocess.Popen(
                 arguments,

@@ -1,6 +1,7 @@
 """The base image: Debian with Python, pip, git, ssh, curl, bash and a non-root user."""
 
 import platform
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ NAME = "base"
 # As OCI and Debian call it.
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 # Raise this with any change to what is built, here or in `interpreter`.
-RECIPE = "3"
+RECIPE = "4"
 _PACKAGES = "python3 python3-pip python3-venv python-is-python3 git openssh-client curl ca-certificates procps less vim"
 USER, _USER_ID = "user", 1000
 # The guest's own package sources, whatever mirror the image was built from.
@@ -94,6 +95,9 @@ def _furnish(root: Path) -> None:
     (workspace := root / WORKSPACE.lstrip("/")).mkdir()
     shutil.chown(workspace, _USER_ID, _USER_ID)
     (root / "etc/gitconfig").write_text("[safe]\n\tdirectory = *\n")
+    # Each login shell would start two programs here, which under gVisor doubles its time.
+    profile = (root / "etc/profile").read_text().replace("$(id -u)", "${EUID:-$(id -u)}")
+    (root / "etc/profile").write_text(re.sub(r"\$\(run-parts .*\)", "/etc/profile.d/*.sh", profile))
     # The whole machine is disposable, so pip may install into it.
     for marker in root.glob("usr/lib/python3*/EXTERNALLY-MANAGED"):
         marker.unlink()

@@ -17,13 +17,13 @@ from .scripts import running, text_of
 
 _LONGEST_LINE = 17 << 20
 _KEPT_COMPLAINT = 2000
-# A run's events with the offset that follows each, and None now and then while there are none.
+# A run's events with the offset that follows each, and None once it is accepted and then while there are none.
 Events = AsyncGenerator[tuple[int, CodeEvent] | None]
 
 
 @dataclass
 class _Answer(CodeEvent):
-    type: Literal["stdout", "stderr", "value", "display", "error", "end", "refusal"]  # type: ignore[assignment]
+    type: Literal["stdout", "stderr", "value", "display", "error", "end", "accepted", "refusal"]  # type: ignore[assignment]
     contexts: list[CodeContext] = field(default_factory=list)
 
 
@@ -123,7 +123,7 @@ async def _ask(
                 if whole.startswith(ours):
                     if (answer := parse(_Answer, bytes(whole[len(ours) :]))).type == "refusal":
                         raise REFUSALS.get(answer.name, GuestError)(answer.text[:1000])
-                    yield start, answer
+                    yield None if answer.type == "accepted" else (start, answer)
                     if answer.type == "end":
                         return
             line += rest

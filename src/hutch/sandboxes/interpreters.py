@@ -25,9 +25,10 @@ from .snapshots.taking import Taking
 SNAPSHOT = f"{IMAGE}-warm"
 _MADE_FROM = "hutch/made-from"
 _POOL_SIZE, _WARMING_SECONDS = 2, 1800
+PACKAGES = ("ipykernel", "numpy", "pandas", "matplotlib")
 _DOCKERFILE = f"""\
 FROM {base.NAME}
-RUN pip install --quiet --no-cache-dir --retries 2 --only-binary :all: ipykernel numpy pandas matplotlib
+RUN pip install --quiet --no-cache-dir --retries 2 --only-binary :all: {" ".join(PACKAGES)}
 """
 # Each of these loads more at its first use.
 _WARM_UP = """\

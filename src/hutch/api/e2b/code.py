@@ -80,8 +80,8 @@ async def execute(request: Request) -> Response:
     async def lines() -> AsyncGenerator[bytes]:
         async with aclosing(code.run_while_heard(visit.sandbox, wanted, service(request).background)) as events:
             async for each in events:
-                if each:  # A sign of life would put off Python's timeout, which is on each read.
-                    yield _line(each[1])
+                # JavaScript's timeout starts with the headers, and any byte would put Python's off.
+                yield _line(each[1]) if each else b""
 
     return _Lines(lines())
 

@@ -194,6 +194,7 @@ class Server:
 
     async def do_run(self, call: Call) -> dict[str, object]:
         context = self._find(call)
+        call.tell("accepted")
 
         async def gives_up() -> bool:
             return call.timed_out or call.interrupted
