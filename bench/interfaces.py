@@ -41,7 +41,7 @@ def through_e2b(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
     yield row
 
     with e2b.Sandbox.create() as sandbox, plain.running() as theirs:
-        row = Comparison("18. One command through E2B's SDK", "runsc exec", 1)
+        row = Comparison("18. One command through E2B's SDK", "runsc exec", 0)
         for _ in range(100 * scale):
             row.baseline.append(timed(lambda: theirs.exec("/bin/true")))
             row.samples.append({"whole": timed(lambda: sandbox.commands.run("/bin/true"))})
@@ -49,7 +49,7 @@ def through_e2b(plain: PlainGvisor, scale: int) -> Iterator[Comparison]:
 
     with e2b.Sandbox.create() as sandbox, Sandbox.create() as own:
         content = os.urandom(scale * 64 << 20)
-        row = Comparison(f"18. Writing and reading {len(content) >> 20} MiB through E2B's SDK", "Hutch's own SDK", 1)
+        row = Comparison(f"18. Writing and reading {len(content) >> 20} MiB through E2B's SDK", "Hutch's own SDK", 0)
         for _ in range(5):
             row.baseline.append(timed(lambda: (own.files.write("f", content), own.files.read("f"))))
             wrote = timed(lambda: sandbox.files.write("f", content))
@@ -80,7 +80,7 @@ def interpreter(_: PlainGvisor, scale: int) -> Iterator[Comparison]:
                 row.samples.append(phases)
                 sandbox.destroy() if isinstance(sandbox, Sandbox) else sandbox.kill()
             yield row
-        row = Comparison("19. A later cell", "/bin/true in the same sandbox", 1)
+        row = Comparison("19. A later cell", "/bin/true in the same sandbox", 0)
         for _turn in range(100 * scale):
             row.baseline.append(timed(lambda: running.run(["/bin/true"])))
             row.samples.append({"whole": timed(lambda: running.run_code("6 * 7"))})

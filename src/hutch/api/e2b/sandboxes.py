@@ -12,12 +12,11 @@ from pydantic import AwareDatetime, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...models.errors import ConflictError, HostError, HutchError, InvalidError, NotRunningError
+from ...models.errors import ConflictError, HostError, InvalidError, NotRunningError
 from ...models.fields import MAX_TAGS, YEAR
 from ...models.requests import ChangeSandbox, CreateSandbox, Fork, TakeSnapshot
 from ...sandboxes.ledger import from_now
 from ...sandboxes.sandbox import Sandbox
-from ...sandboxes.sudo import allow_sudo
 from ..context import node, project, service
 from ..replies import Json, done
 from . import catalog, volumes
@@ -26,6 +25,7 @@ from .network import Egress, rules_for
 from .notes import Notes, find, is_live, notes_of
 from .paging import Paged
 from .routing import Message, Routes, body_of, native, query_of
+from .sudo import give_sudo
 
 # The SDKs turn their features on by this.
 ENVD_VERSION = "0.6.4"
@@ -121,11 +121,7 @@ async def create(request: Request) -> Response:
         if wanted.volumes:
             wanted = catalog.without_memory(sandboxes, project(request), wanted)
         sandbox, _ = await sandboxes.create(project(request), wanted, _key(request), notes.annotations)
-    try:
-        await allow_sudo(sandbox.channel, catalog.USER if notes.user == "root" else notes.user)
-    except HutchError:
-        await sandboxes.lifecycle.destroy(sandbox, "it could not be given sudo")
-        raise
+    give_sudo(sandbox, sandboxes.background)
     return Json(_handle(request, sandbox), 201)
 
 

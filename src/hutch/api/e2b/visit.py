@@ -1,5 +1,6 @@
 """One call on a sandbox's commands, files or code: as whom, and where relative paths start."""
 
+import asyncio
 import base64
 import posixpath
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..context import service
 from .catalog import HOME, USER
 from .notes import Notes, notes_of, wake
 from .routing import native
+from .sudo import give_sudo
 
 
 class _Access(Native):
@@ -32,6 +34,8 @@ class Visit:
     @classmethod
     async def begin(cls, request: Request) -> Visit:
         await wake(service(request), sandbox := request.scope["sandbox"])
+        if not (giving := give_sudo(sandbox, service(request).background)).done():
+            await asyncio.shield(giving)
         scheme, _, login = request.headers.get("authorization", "").partition(" ")
         try:
             named = base64.b64decode(login).decode().removesuffix(":") if scheme == "Basic" else None
