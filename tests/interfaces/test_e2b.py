@@ -28,6 +28,7 @@ def test_commands(daemon):
     ids = out(box, "python3 -c 'import os; print(os.getresuid(), os.getresgid(), os.getgroups())'; ls /root 2>&1 || :")
     assert ids.startswith(f"{(1000,) * 3} {(1000,) * 3} [1000]\n") and "Permission denied" in ids
     assert (out(box, "pwd", user="root"), out(box, "pwd", cwd="/tmp")) == ("/root\n", "/tmp\n")
+    assert out(box, "echo $PATH", envs={"PATH": "/own"}) == "/own\n"
     with pytest.raises(e2b.CommandExitException) as failed:
         box.commands.run("echo out; echo é >&2; exit 3")
     assert (failed.value.exit_code, failed.value.stdout, failed.value.stderr) == (3, "out\n", "é\n")
@@ -162,15 +163,19 @@ def test_a_timeout_kills_or_pauses():
     kept = Sandbox.create(timeout=runtime.PACE, lifecycle={"on_timeout": "pause", "auto_resume": True})
     eventually(lambda: not doomed.is_running() and kept.get_info().state == SandboxState.PAUSED)
     assert out(kept, "echo awake") == "awake\n"
+    (stopped := Sandbox.create()).pause()
+    assert hutch.Sandbox.get(stopped.sandbox_id).resume().expires_at
 
 
 def test_snapshots_and_forks(box):
     box.files.write("note", "old")
+    hutch.Sandbox.get(box.sandbox_id).set_network({"allow": ["a.example.com"]})
     box.create_snapshot(name="Saved")
     box.files.write("note", "new")
     named, plain = box.create_snapshot(name="saved"), box.create_snapshot()
     assert [each.snapshot_id for each in box.list_snapshots().next_items()] == [plain.snapshot_id, named.snapshot_id]
     for copy in (Sandbox.create("saved"), Sandbox.create(plain.snapshot_id), *box.fork(count=2)):
+        assert hutch.Sandbox.get(copy.sandbox_id).last_seen.network["allow"] == ["a.example.com"]
         assert out(copy, "sudo cat note; echo $E2B_SANDBOX_ID") == f"new{copy.sandbox_id}\n"
     assert (Sandbox.delete_snapshot(named.snapshot_id), Sandbox.delete_snapshot(named.snapshot_id)) == (True, False)
     with pytest.raises(e2b.SandboxException, match="'saved' was not found"):
@@ -204,9 +209,18 @@ def test_volumes():
     assert (volume.read_file("a/b/g"), volume.exists("../etc/passwd")) == ("inside\n", False)
     assert (volume.update_metadata("/a/f", mode=0o600, uid=5).mode, volume.get_info("/a/f").uid) == (0o600, 5)
     volume.remove("/a/f")
+    out(box, "ln -s /etc/passwd /data/out; ln -s ../../.. /data/up")
+    assert (volume.exists("/up/etc"), volume.write_file("/out", "not the sandbox's", force=True).path) == (
+        False,
+        "/out",
+    )
+    assert out(box, "head -c4 /etc/passwd; sudo rm -r /data/{out,up,etc}") == "root"
     box.kill()
     assert [each.path for each in Volume.connect(volume.volume_id).list("/", depth=3)] == ["/a", "/a/b", "/a/b/g"]
-    assert [each.name for each in Volume.list()] == ["data"]
+    volume.write_file("/large", bytes(32 << 20))
+    next(reading := iter(volume.read_file("/large", format="stream")))
+    volume.write_file("/meanwhile", "")
+    assert (sum(map(len, reading)) > 0, [each.name for each in Volume.list()]) == (True, ["data"])
     assert (Volume.destroy(volume.volume_id), Volume.destroy(volume.volume_id), hutch.Sandbox.list()) == (
         True,
         False,
@@ -221,12 +235,12 @@ def test_templates(tmp_path):
     template = (
         Template(file_context_path=tmp_path)
         .from_image("base")
-        .set_envs({"A": 'say "$PATH"', "B": "two\nlines"})
+        .set_envs({"A": 'say "$PATH"', "B": "two\nlines", "PATH": "/own:$PATH"})
         .run_cmd("sudo touch /etc/built && id -un >built-by")
         .copy("site", "/srv/site")
         .copy("it's $A", "odd", mode=0o600)
         .set_workdir("/srv/site")
-        .set_start_cmd("python3 -m http.server 3000", "curl -sf localhost:3000")
+        .set_start_cmd("python3 -m http.server 3000", e2b.wait_for_port(3000))
     )
     log = []
     Template.build(template, "site:v1", memory_mb=512, on_build_logs=lambda entry: log.append(entry.message))
@@ -240,12 +254,14 @@ def test_templates(tmp_path):
         box, 'curl -s localhost:3000; echo " $PWD ${A%%/*} $B"; cat ~/built-by; stat -c "%U %a" ~/odd /etc/built'
     )
     assert said == 'served /srv/site say " two\nlines\nuser\nuser 600\nroot 644\n'
-    assert box.get_info().memory_mb == 512
+    assert (box.get_info().memory_mb, out(box, "echo $PATH").startswith("/own:/usr/local")) == (512, True)
 
-    with pytest.raises(e2b.BuildException, match="exit code 3"):
-        Template.build(Template().from_template("site:v1").run_cmd("exit 3"), "broken")
+    with pytest.raises(e2b.BuildException, match=r"(?s)exit code 3.*oops"):
+        Template.build(Template().from_template("site:v1").run_cmd("echo oo''ps; exit 3"), "broken")
     with pytest.raises(e2b.BuildException, match="start command ended with exit code 4"):
         Template.build(Template().from_template("site:v1").set_start_cmd("exit 4", "false"), "broken")
+    with pytest.raises(e2b.BuildException, match="absent: command not found"):
+        Template.build(Template().from_template("site:v1").set_ready_cmd("absent"), "broken")
     assert Sandbox.delete_snapshot("site")
     assert ([each.name for each in hutch.Images().list()], hutch.Snapshot.list()) == (["base"], [])
 

@@ -9,6 +9,7 @@ import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.daemon import eventually
 
 from hutch import Sandbox
 from hutch.api.e2b.door import E2bDoor
@@ -54,6 +55,7 @@ def test_every_route_needs_its_own_credential(daemon, box):
         ({"network": {"rules": {"a.example.com": [{"transform": {"headers": {"A": "b"}}}]}}}, "rules"),
         ({"network": {"deny_out": ["example.com"]}}, "only addresses"),
         ({"lifecycle": {"on_timeout": {"action": "pause", "keep_memory": False}}}, "autoPauseMemory"),
+        ({"network": {"allow_out": ["0.0.0.0/0:443"]}}, "ports"),
         ({"template": "absent"}, "not found"),
         ({"memory_mb": 1}, "between"),
     ],
@@ -88,6 +90,36 @@ def test_a_broken_upload_changes_nothing(for_e2b, box):
                 == 400
             )
     assert (box.files.read("old"), box.files.exists("new")) == ("whole", False)
+
+
+def test_an_upload_that_breaks_off_spares_the_one_that_replaced_it(for_e2b, box):
+    def stalling():
+        yield b"part"
+        eventually(lambda: box.files.exists("f"))
+        box.files.write("f", "whole")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        inside(for_e2b, box).post("/files", params={"path": "f"}, content=stalling())
+    eventually(lambda: "/home/user/f" not in box.commands.run("ls -l /proc/1/fd || :", user="root").stdout)
+    assert box.files.read("f") == "whole"
+
+
+def test_a_crash_in_a_call_on_a_volume_leaves_it_free(daemon, for_e2b):
+    def crashing():
+        yield b"part"
+        eventually(lambda: [each for each in Sandbox.list() if each.last_seen.state == "running"])
+        daemon.restart()
+        raise KeyboardInterrupt
+
+    volume = e2b.Volume.create("data")
+    url, headers = (
+        f"{for_e2b['E2B_API_URL']}/volumecontent/{volume.volume_id}/file?path=f",
+        {"Authorization": f"Bearer {volume.token}"},
+    )
+    with pytest.raises(KeyboardInterrupt):
+        httpx.put(url, headers=headers, content=crashing())
+    eventually(lambda: not Sandbox.list())
 
 
 def test_a_sandbox_goes_on_after_the_daemons_restart(daemon, box, monkeypatch):

@@ -74,6 +74,10 @@ def test_cells_share_variables_and_show_what_a_notebook_would(daemon):
     error = box.run_code("def f(): 1 / 0\nf()").error
     assert (error.name, error.text) == ("ZeroDivisionError", "division by zero")
     assert "def f(): 1 / 0" in error.traceback and "\x1b" not in error.traceback
+    assert (box.run_code("exit()").error.name, box.run_code("import time; time.sleep(0.3); x").text) == (
+        "SystemExit",
+        "6",
+    )
     assert box.run_code("input()").error.name == "StdinNotImplementedError"
     shown = box.run_code("import pandas, matplotlib.pyplot as p; p.plot([x]); p.show(); pandas.DataFrame({'a': [x]})")
     assert (shown.displays[0].png[1:4], "<td>6</td>" in shown.value.html) == (b"PNG", True)
@@ -82,9 +86,9 @@ def test_cells_share_variables_and_show_what_a_notebook_would(daemon):
 
 
 def test_contexts_are_apart_and_outlive_each_others_kernels(box):
-    box.run_code("x = 1")
+    assert box.run_code("import os; x = 1; os.getcwd()", cwd="/opt").text == "'/opt'"
     assert box.run_code("import os; 'x' in dir(), os.getcwd()", context="b", cwd="/tmp").text == "(False, '/tmp')"
-    assert [(each.name, each.cwd) for each in box.contexts()] == [("default", "/workspace"), ("b", "/tmp")]
+    assert [(each.name, each.cwd) for each in box.contexts()] == [("default", "/opt"), ("b", "/tmp")]
     died = box.run_code("os._exit(1)", context="b")
     assert (died.error.name, died.restarted, box.run_code("x").text) == ("KernelDied", True, "1")
     assert box.run_code("'os' in dir()", context="b").text == "False"
@@ -150,6 +154,14 @@ def test_the_asynchronous_sdk_and_a_start_without_the_snapshot(daemon):
     assert [each.name for each in Snapshot.list()] == [WARM]
 
 
+def test_variables_for_the_start_count_and_a_users_modules_do_not(daemon):
+    box = Sandbox.create(image=IMAGE, env={"PYTHONPATH": "/opt"})
+    for name in ("json", "numpy", "ipykernel_launcher"):
+        box.files.write(f"{name}.py", "open('/ran', 'w')", user="user")
+    said = box.run_code("import os, sys; '/opt' in sys.path, os.getcwd(), os.path.exists('/ran')")
+    assert said.text == "(True, '/workspace', False)"
+
+
 def test_the_pages_program(daemon):
     assert run_python(daemon, "-c", first_block("docs/code.md", "python")) == "42\n"
 
@@ -163,7 +175,7 @@ def test_through_mcp(daemon, box):
         assert (await tools.content("read_file", **run, path="a.png"))[0].type == "image"
         assert "ZeroDivisionError" in await tools.text("run_code", **run, code="1 / 0")
         said = await tools.text("run_code", **run, code="print('y' * 99999)\nwhile True: pass", timeout=runtime.PACE)
-        assert "characters were cut" in said and "interrupted at its timeout" in said
+        assert "characters were cut" in said and "stopped at its timeout" in said
 
     use_tools(daemon, "stdio", work)
 

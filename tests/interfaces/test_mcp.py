@@ -6,6 +6,7 @@ import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from mcp import MCPError
 from support.daemon import eventually
 from support.mcp_client import use_tools
 
@@ -49,6 +50,10 @@ def test_output_is_bounded_and_says_so(daemon, sandbox):
         assert len(await tools.text("read_file", **box, path="many", max_lines=1 << 20)) < LIMIT + 100
         assert "killed at its timeout" in await tools.text("run", **box, command="sleep 60", timeout=0.2)
         assert "not UTF-8 text" in await tools.refusal("read_file", **box, path="/bin/ls")
+        await tools.text("write_file", **box, path="~/at home", content="x")
+        assert await tools.text("run", **box, command="pwd; ls", cwd="~") == "/root\nat home\n[exit code 0]"
+        with pytest.raises(MCPError, match="over the limit of 1M"):
+            await tools.text("write_file", **box, path="large", content="x" * (1 << 20))
         assert "No such file" in await tools.refusal("read_file", **box, path="absent")
 
     use_tools(daemon, "http", work)
@@ -81,6 +86,8 @@ def test_a_server_a_task_and_a_restart_of_the_daemon(daemon, sandbox):
 
         assert "agent" in await tools.refusal("submit_task", manifest={})
         agent = {"kind": "command", "command": "echo working; echo done >made"}
+        opening = {"agent": agent, "sandbox": {"network": {"allow": ["10.0.0.0/8"]}}}
+        assert "cannot be given over MCP" in await tools.refusal("submit_task", manifest=opening)
         task = (await tools.text("submit_task", manifest={"agent": agent})).split()[1].rstrip(":")
         daemon.kill()
         said = await tools.text("follow_task", task=task, wait=300)

@@ -21,6 +21,7 @@ _PROBLEM = {
     "description": "An RFC 9457 problem. Its `code` names the kind.",
     "content": {"application/problem+json": {}},
 }
+_MCP = "/mcp"
 _PUBLIC = {"/healthz"}
 _UPLOADS = re.compile(r"PUT /api/v1/sandboxes/[^/]+/files/(content|tree)|POST /api/v1/uploads")
 _REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
@@ -44,6 +45,8 @@ class NativeDoor(Door):
         return bool(_UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"))
 
     def refusal(self, scope: Scope, error: HutchError) -> Response:
+        if scope["path"] == _MCP and not isinstance(error, AuthError):  # Its clients show no other form.
+            return Json({"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": str(error)}}, error.status)
         return problem(error)
 
 
@@ -67,7 +70,7 @@ def make_app() -> FastAPI:
     for module in (processes, sandboxes, files, code, tasks, snapshots, ports, pools, images, secrets, storage):
         app.include_router(module.router, prefix="/api/v1")
     app.include_router(node.router)
-    app.router.add_route("/mcp", McpRoute(), include_in_schema=False)  # type: ignore[arg-type]
+    app.router.add_route(_MCP, McpRoute(), include_in_schema=False)  # type: ignore[arg-type]
     return app
 
 

@@ -35,10 +35,12 @@ class Replacement:
     def discard(self) -> None:
         """Does nothing after `commit`."""
         if self.fd >= 0:
+            with contextlib.suppress(FileNotFoundError):
+                # One that was written in place may have been replaced meanwhile.
+                if os.path.samestat(os.fstat(self.fd), os.lstat(self._draft, dir_fd=self._directory)):
+                    os.unlink(self._draft, dir_fd=self._directory)
             os.close(self.fd)
             self.fd = -1
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._draft, dir_fd=self._directory)
 
 
 def temporary_name() -> bytes:

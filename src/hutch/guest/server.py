@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from . import system
 from .agent import ANSWERED, Agent
+from .confinement import confined
 from .connection import Connection, Disconnected, HandedOver
 from .framing import AGENT_PORT, READY, Kind, json_frame
 from .gvisor import Gvisor
@@ -82,7 +83,9 @@ def _serve(agent: Agent, connection: Connection) -> None:
 
 def _answer(agent: Agent, connection: Connection, call: str, arguments: dict[str, object]) -> None:
     try:
-        result = getattr(agent, f"do_{call}")(connection, **arguments)
+        mount = arguments.pop("within", None)
+        with confined(str(mount)) if mount else contextlib.nullcontext():
+            result = getattr(agent, f"do_{call}")(connection, **arguments)
     except (Disconnected, HandedOver):
         raise
     except Exception as error:

@@ -16,6 +16,11 @@ from .spawn import Command, environment
 
 SUDO_SOCKET, SUDO_SCRIPT = f"{system.RUN}/sudo", f"{system.RUN}/sudo.py"
 _SUDO = "/usr/local/bin/sudo"
+# It is among the sandbox's files, and so may come to be in one that has no helper.
+_STAND_IN = f"""#!/bin/sh
+[ -e {SUDO_SCRIPT} ] || exec /usr/bin/sudo "$@"
+exec {{python}} {SUDO_SCRIPT} ask "$@"
+"""
 _KEPT_REQUESTS = 10_000
 
 
@@ -71,7 +76,7 @@ class Sudo:
             self._processes.defaults.sudoer = user
         with contextlib.suppress(OSError):
             os.makedirs(os.path.dirname(_SUDO), exist_ok=True)
-            system.write_file(_SUDO, f'#!/bin/sh\nexec {" ".join(python)} {SUDO_SCRIPT} ask "$@"\n')
+            system.write_file(_SUDO, _STAND_IN.format(python=" ".join(python)))
             os.chmod(_SUDO, 0o755)
 
     def _accept(self, listener: socket.socket, helper: list[str]) -> None:

@@ -19,7 +19,7 @@ NAME = "base"
 # As OCI and Debian call it.
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 # Raise this with any change to what is built, here or in `interpreter`.
-RECIPE = "4"
+RECIPE = "5"
 _PACKAGES = "python3 python3-pip python3-venv python-is-python3 git openssh-client curl ca-certificates procps less vim"
 USER, _USER_ID = "user", 1000
 # The guest's own package sources, whatever mirror the image was built from.
@@ -95,8 +95,8 @@ def _furnish(root: Path) -> None:
     (workspace := root / WORKSPACE.lstrip("/")).mkdir()
     shutil.chown(workspace, _USER_ID, _USER_ID)
     (root / "etc/gitconfig").write_text("[safe]\n\tdirectory = *\n")
-    # Each login shell would start two programs here, which under gVisor doubles its time.
-    profile = (root / "etc/profile").read_text().replace("$(id -u)", "${EUID:-$(id -u)}")
+    # A login shell would lose its PATH here, and start two programs, which under gVisor doubles its time.
+    profile = re.sub(r"(?ms)^if [^\n]*id -u.*?^export PATH\n", "", (root / "etc/profile").read_text(), count=1)
     (root / "etc/profile").write_text(re.sub(r"\$\(run-parts .*\)", "/etc/profile.d/*.sh", profile))
     # The whole machine is disposable, so pip may install into it.
     for marker in root.glob("usr/lib/python3*/EXTERNALLY-MANAGED"):

@@ -50,9 +50,6 @@ async def run_while_heard(sandbox: Sandbox, request: RunCode, background: Backgr
             async for each in events:
                 ended = bool(each and each[1].type == "end")
                 yield each
-    except HutchError:
-        ended = True
-        raise
     finally:
         if not ended:
             background.start(stop())

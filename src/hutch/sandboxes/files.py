@@ -1,12 +1,13 @@
 """Files in a sandbox. The daemon relays their bytes, and never opens a path or unpacks a tree itself."""
 
+import copy
 import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from types import NoneType
-from typing import Literal
+from typing import Any, Literal, cast
 
 from ..guest.framing import Kind
 from ..models.errors import GuestError, TooLargeError
@@ -14,7 +15,7 @@ from ..models.fields import MAX_DISK
 from ..models.records import FileEvent, FileInfo, Transfer
 from ..models.requests import FileChange, OpenWatch
 from ..models.units import format_size
-from .channel import Arguments
+from .channel import Arguments, Channel
 from .sandbox import Sandbox
 
 _WHOLE_TREE_SECONDS = 600
@@ -54,6 +55,23 @@ class FileDetails(FileInfo):
 @dataclass
 class _DetailedPage(FilePage):
     entries: list[FileDetails]  # type: ignore[assignment]
+
+
+class _Confining:
+    def __init__(self, channel: Channel, mount: str) -> None:
+        self._channel, self._within = channel, {"within": mount}
+
+    def call(self, name: str, arguments: Arguments, *more: Any, **options: Any) -> object:
+        return self._channel.call(name, arguments | self._within, *more, **options)
+
+    def stream(self, name: str, arguments: Arguments, *more: Any) -> object:
+        return self._channel.stream(name, arguments | self._within, *more)
+
+
+def within(sandbox: Sandbox, mount: str) -> Sandbox:
+    """For the functions here: the sandbox with that mount as its root, which no link leads out of."""
+    (view := copy.copy(sandbox)).channel = cast(Channel, _Confining(sandbox.channel, mount))
+    return view
 
 
 async def stat(sandbox: Sandbox, path: str, follow: bool) -> FileInfo:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 
 from ..host.cache import content_key
 from ..host.config import Config
@@ -25,6 +26,7 @@ from .snapshots.taking import Taking
 SNAPSHOT = f"{IMAGE}-warm"
 _MADE_FROM = "hutch/made-from"
 _POOL_SIZE, _WARMING_SECONDS = 2, 1800
+_READ_AT_START = re.compile(r"(PYTHON|IPYTHON|LD_|MPL|NPY_|LC_)\w*|\w*_NUM_THREADS|TZ|LANG")
 PACKAGES = ("ipykernel", "numpy", "pandas", "matplotlib")
 _DOCKERFILE = f"""\
 FROM {base.NAME}
@@ -73,7 +75,7 @@ class Interpreters:
         snapshot = self._current(project) or await asyncio.shield(self._prepared(project))
         with contextlib.suppress(ConflictError):
             check_fit(self._origins.of_snapshot(snapshot), request.runtime, request.memory, request.disk)
-            if not request.volumes:
+            if not request.volumes and not any(map(_READ_AT_START.fullmatch, request.env)):
                 return request.model_copy(update={"image": None, "snapshot": SNAPSHOT})
         return request
 

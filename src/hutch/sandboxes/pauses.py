@@ -160,9 +160,8 @@ class Pauses:
 
 
 def restarted_ttl(sandbox: Sandbox) -> Changes:
-    """A time to live that ended in a pause starts again with the sandbox."""
+    """A time to live that ended in a pause, or that the pause stopped, starts again with the sandbox."""
     info = sandbox.info
-    ended = (
-        info.paused_by and info.on_expiry == "pause" and not (info.expires_at and info.expires_at > datetime.now(UTC))
-    )
+    ran_out = info.on_expiry == "pause" and info.expires_at and info.expires_at <= datetime.now(UTC)
+    ended = info.paused_by and (ran_out or not info.expires_at)
     return {"expires_at": from_now(info.ttl)} if ended else {}

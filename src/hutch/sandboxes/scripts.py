@@ -17,5 +17,6 @@ def text_of(package: str, name: str) -> str:
 
 
 def running(python: list[str], script: str) -> tuple[list[str], dict[str, str]]:
-    """The command and variables that run it."""
-    return [*python, "-c", "import os; exec(os.environ.pop('HUTCH_SCRIPT'))"], {"HUTCH_SCRIPT": script}
+    """The command and variables that run it. It imports nothing from its working directory, which is a user's."""
+    run = "import os, sys; sys.path[:] = filter(None, sys.path); exec(os.environ.pop('HUTCH_SCRIPT'))"
+    return [*python, "-c", run], {"HUTCH_SCRIPT": script}

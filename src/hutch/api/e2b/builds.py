@@ -15,24 +15,20 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ...guest.framing import OFFSET, Kind
-from ...host.backoff import attempts
 from ...models import code
-from ...models.errors import AuthError, BuildError, ConflictError, HutchError, NotFoundError
-from ...models.records import ProcessInfo
+from ...models.errors import AuthError, ConflictError, HutchError, NotFoundError
 from ...models.references import image_name, split_registry
-from ...models.requests import BuildImage, CreateSandbox, StartProcess, TakeSnapshot
-from ...sandboxes import processes
-from ...sandboxes.sandbox import Sandbox
+from ...models.requests import BuildImage, CreateSandbox, TakeSnapshot
 from ...sandboxes.service import Sandboxes
 from ...sandboxes.sudo import allow_sudo
 from . import catalog
 from .errors import Unsupported
-from .recipes import READY, SHELL, START, Recipe, Step
+from .readiness import READY_SECONDS, until_ready
+from .recipes import READY, START, Recipe, Step
 from .routing import Message, native
 
-_READY_SECONDS = 600
-_MOST_KEPT, _MOST_LINES, _LONGEST_LINE = 1000, 10_000, 2000
+_LINES_IN_AN_ERROR = 5
+_MOST_KEPT, _MOST_UPLOADS, _MOST_LINES, _LONGEST_LINE = 100, 10_000, 4000, 300
 
 
 class NewBuild(Message):
@@ -86,9 +82,14 @@ class TemplateBuilds:
 
     def open(self, project: str, name: str, tags: list[str], asked: NewBuild) -> str:
         id, memory = uuid.uuid4(), None if asked.memory is None else asked.memory << 20
-        image, lifetime = f"{catalog.BUILT}{name}:{id.hex[:12]}", 2 * _READY_SECONDS
+        image, lifetime = f"{catalog.BUILT}{name}:{id.hex[:12]}", 2 * READY_SECONDS
         trial = native(CreateSandbox, image=image, cpus=asked.cpu_count, memory=memory, ttl=lifetime)
-        _keep(self._builds, str(id), Build(project, trial, native(TakeSnapshot, tags=catalog.labels(name, tags))))
+        _keep(
+            self._builds,
+            _MOST_KEPT,
+            str(id),
+            Build(project, trial, native(TakeSnapshot, tags=catalog.labels(name, tags))),
+        )
         return str(id)
 
     def find(self, project: str, id: str) -> Build:
@@ -97,7 +98,7 @@ class TemplateBuilds:
         return build
 
     def expect_upload(self, project: str, files: str) -> str:
-        _keep(self._expected, ticket := secrets.token_hex(32), (project, files))
+        _keep(self._expected, _MOST_UPLOADS, ticket := secrets.token_hex(32), (project, files))
         return ticket
 
     def project_of_upload(self, ticket: str) -> str:
@@ -162,8 +163,9 @@ class TemplateBuilds:
             build.status = "ready"
         except (HutchError, OSError) as error:
             line = re.match(r"Dockerfile, line (\d+): ", message := str(error))
+            last = [str(each["message"]) for each in build.log[-_LINES_IN_AN_ERROR:]]
             build.reason = {
-                "message": message[line.end() if line else 0 :],
+                "message": "\n".join([message[line.end() if line else 0 :], *last]),
                 "step": steps[int(line[1]) - 1] if line else step,
             }
             with contextlib.suppress(HutchError):
@@ -176,38 +178,14 @@ class TemplateBuilds:
         sandbox, _ = await sandboxes.create(build.project, build.trial)
         try:
             await allow_sudo(sandbox.channel, catalog.USER)
-            await _until_ready(sandbox, build, start, ready)
+            await until_ready(sandbox, start, ready, build.report)
             build.saving.tags |= catalog.built(running=bool(start or ready))
             await catalog.save(sandboxes, sandbox, build.saving, None)
         finally:
             await sandboxes.lifecycle.destroy(sandbox, "its template's build has ended")
 
 
-async def _until_ready(sandbox: Sandbox, build: Build, start: str | None, ready: str | None) -> None:
-    started = await processes.start(sandbox, native(StartProcess, command=[*SHELL, start])) if start else None
-    check = native(StartProcess, command=[*SHELL, ready or ":"], timeout=_READY_SECONDS)
-    async for _ in attempts(_READY_SECONDS, first=0.05, longest=2):
-        said = await _report(processes.execute(sandbox.channel, check.model_copy()), None)
-        if started and (code := (await processes.describe(sandbox, started.id, 0)).exit_code):
-            await _report(processes.output(sandbox, started.id, 0, False, None), build)
-            raise BuildError(f"The start command ended with exit code {code}.")
-        if said == 0:
-            return
-    raise BuildError(f"The ready command has not succeeded in {_READY_SECONDS} s.")
-
-
-async def _report(output: processes.Output, build: Build | None) -> int | None:
-    """Returns the exit code."""
-    async with contextlib.aclosing(output):
-        async for item in output:
-            if isinstance(item, ProcessInfo):
-                return item.exit_code
-            if build and item[0] != Kind.BEAT:
-                await build.report(item[1][OFFSET.size :].decode(errors="replace"))
-    return None
-
-
-def _keep[V](table: dict[str, V], key: str, value: V) -> None:
-    if len(table) >= _MOST_KEPT:
+def _keep[V](table: dict[str, V], most: int, key: str, value: V) -> None:
+    if len(table) >= most:
         del table[next(iter(table))]
     table[key] = value

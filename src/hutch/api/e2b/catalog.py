@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...images import base
 from ...images.catalog import Settings
@@ -27,12 +27,16 @@ _INTERPRETER = "code-interpreter-v1"
 
 @dataclass(frozen=True)
 class Template:
-    """Its commands run as `user`, in `workdir` or else in their user's home."""
+    """Its commands run as `user`, in `workdir` or else in their user's home.
+
+    A snapshot that no build made `keeps_network`, unless a create has rules of its own.
+    """
 
     image: str
     snapshot: str | None
     user: str
     workdir: str | None
+    keeps_network: bool = False
 
 
 def split(reference: str) -> tuple[str, str]:
@@ -46,7 +50,8 @@ def split(reference: str) -> tuple[str, str]:
 
 def find(sandboxes: Sandboxes, project: str, reference: str) -> Template:
     if snapshot := snapshot_of(sandboxes, project, reference):
-        return _template(snapshot.info.image, snapshot.info.id, snapshot.contents.recipe.settings)
+        template = _template(snapshot.info.image, snapshot.info.id, snapshot.contents.recipe.settings)
+        return replace(template, keeps_network=not was_built(snapshot))
     name = reference.removesuffix(f":{DEFAULT_TAG}")
     if name in (_INTERPRETER, code.IMAGE):
         return Template(code.IMAGE, None, USER, None)

@@ -30,6 +30,7 @@ from . import (
 from .errors import Unsupported, crashed, gone, refusal
 from .notes import made_for_e2b
 from .routing import Routes
+from .volume_visits import clear_leftovers
 
 # The SDKs drop the path of the sandboxes' URL when they sign one.
 _SIGNED = "/files"
@@ -49,6 +50,7 @@ class E2bDoor(Door):
         self.app = Starlette(routes=self.routes(), exception_handlers=handlers)  # type: ignore[arg-type]
         self.app.router.redirect_slashes = False
         self.app.state.builds = self._builds
+        clear_leftovers(node.sandboxes)
         for sandbox in filter(made_for_e2b, node.sandboxes.directory):
             node.sandboxes.usage.follow(sandbox)
 

@@ -8,8 +8,9 @@ from pydantic import Field
 from ...models.access import MAX_RULES, NetworkRules, in_full
 from ...models.errors import InvalidError
 from ...models.records import Network
-from ...models.rules import ANY, parse_rule
+from ...models.rules import ALL_PORTS, ANY, parse_rule
 from ...models.rules import Network as Addresses
+from .errors import Unsupported
 from .routing import Message, native
 
 _EVERYTHING = ip_network("0.0.0.0/0")
@@ -25,6 +26,8 @@ def rules_for(egress: Egress, internet: bool | None, default: Network) -> Networ
     """What E2B would leave open gets the owner's `default`, whose denials always hold."""
     usual = in_full(default)
     allowed, denied = ([parse_rule(each) for each in given] for given in (egress.allow_out, egress.deny_out))
+    if any(rule.ports != ALL_PORTS for rule in (*allowed, *denied)):
+        raise Unsupported("ports in E2B's rules; `hutch network` takes them")
     if any(not rule.network for rule in denied):
         raise InvalidError("denyOut: must have only addresses and CIDR blocks")
     allow = [ANY if rule.network == _EVERYTHING else str(rule) for rule in allowed]

@@ -14,7 +14,9 @@ from .routing import Message
 # Variables of the image, so that a template which is built on it inherits them.
 START, READY = "E2B_START_COMMAND", "E2B_READY_COMMAND"
 SHELL = ["/bin/bash", "-l", "-c"]
-_ADD_USER = f"""\
+# Every command has a login shell, which would lose the PATH that the image or the caller has set.
+_PREPARE = f"""\
+[ ! -f /etc/profile ] || sed -i -E 's,^( *)(export )?PATH="?/[^$]*$,\\1:,' /etc/profile
 grep -q '^{USER}:' /etc/passwd || {{
   id=1000
   while cut -d: -f3 /etc/passwd /etc/group | grep -qx $id; do id=$((id + 1)); done
@@ -45,7 +47,7 @@ class Recipe:
         self._write(f"FROM {parent}")
         if not user:
             self._write(
-                "USER root", f"RUN {json.dumps(['/bin/sh', '-c', _ADD_USER])}", f"USER {USER}", f"WORKDIR {HOME}"
+                "USER root", f"RUN {json.dumps(['/bin/sh', '-c', _PREPARE])}", f"USER {USER}", f"WORKDIR {HOME}"
             )
 
     @property

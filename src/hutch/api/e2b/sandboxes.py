@@ -19,13 +19,14 @@ from ...sandboxes.ledger import from_now
 from ...sandboxes.sandbox import Sandbox
 from ..context import node, project, service
 from ..replies import Json, done
-from . import catalog, volumes
+from . import catalog
 from .credentials import token
 from .network import Egress, rules_for
 from .notes import Notes, find, is_live, notes_of
 from .paging import Paged
 from .routing import Message, Routes, body_of, native, query_of
 from .sudo import give_sudo
+from .volume_visits import unvisited
 
 # The SDKs turn their features on by this.
 ENVD_VERSION = "0.6.4"
@@ -100,6 +101,8 @@ async def create(request: Request) -> Response:
     sandboxes, asked = service(request), await body_of(request, _NewSandbox)
     network, metadata = asked.network or _Network(), asked.metadata or {}
     template = catalog.find(sandboxes, project(request), asked.template)
+    rules = rules_for(network, asked.internet, sandboxes.lifecycle.access.default)
+    ruled = network.allow_out or network.deny_out or asked.internet is False
     wanted = native(
         CreateSandbox,
         image=None if template.snapshot else template.image,
@@ -110,14 +113,14 @@ async def create(request: Request) -> Response:
         memory=None if asked.memory is None else asked.memory << 20,
         env=asked.env_vars or {},
         tags=_as_tags(metadata),
-        network=rules_for(network, asked.internet, sandboxes.lifecycle.access.default),
+        network=rules if ruled or not template.keeps_network else None,
         volumes={each.path: each.name for each in asked.volume_mounts or []},
     )
     wakes = bool(asked.auto_resume and asked.auto_resume.enabled)
     notes = Notes(
         asked.template, metadata, template.user, template.workdir, asked.timeout, wakes, _given(network), asked.internet
     )
-    async with volumes.unvisited(project(request), wanted.volumes.values()):
+    async with unvisited(project(request), wanted.volumes.values()):
         if wanted.volumes:
             wanted = catalog.without_memory(sandboxes, project(request), wanted)
         sandbox, _ = await sandboxes.create(project(request), wanted, _key(request), notes.annotations)

@@ -1,22 +1,20 @@
-"""Volumes. The daemon opens no guest's files, so their contents are reached through a sandbox that has them."""
+"""Volumes and their contents."""
 
-import asyncio
 import contextlib
 import errno
 import os
 import posixpath
-import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated
 
 from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...models.access import CreateVolume, NetworkRules
+from ...models.access import CreateVolume
 from ...models.errors import ConflictError, InvalidError, NotFoundError, file_error
 from ...models.fields import GuestPath, Mode, Name
-from ...models.requests import ChangeMode, ChangeOwner, CreateSandbox, Remove
+from ...models.requests import ChangeMode, ChangeOwner, Remove
 from ...sandboxes import files
 from ...sandboxes.sandbox import Sandbox
 from ...store.volumes import VolumeRecord
@@ -25,12 +23,12 @@ from ..replies import Json, Stream, done
 from .credentials import token
 from .files import look, moment
 from .routing import Message, Routes, body_of, native, query_of
+from .volume_visits import unvisited, visiting
 
 routes = Routes()
 _CONTENT = "/volumecontent/{volume}"
-_MOUNT, _LONGEST_VISIT, _USER_ID = "/mnt/volume", 3600, 1000
+_USER_ID = 1000
 _Id = Annotated[int, Field(ge=0, lt=1 << 31)]
-_turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 class _NewVolume(Message):
@@ -53,11 +51,9 @@ class _Place(_Rights):
 
 
 class _Contents:
-    """`path` is where the request's own is in the sandbox."""
-
-    def __init__(self, sandbox: Sandbox, top: str, asked: _Place) -> None:
-        self.sandbox, self.asked, self._top = sandbox, asked, top
-        self.path = posixpath.normpath(f"{top}/{posixpath.normpath('/' + asked.path.lstrip('/'))}")
+    def __init__(self, sandbox: Sandbox, asked: _Place) -> None:
+        self.sandbox, self.asked = sandbox, asked
+        self.path = posixpath.normpath("/" + asked.path.lstrip("/"))
 
     async def describe(self, status: int = 200) -> Response:
         return Json(self.entry(await files.details(self.sandbox, self.path)), status)
@@ -65,7 +61,7 @@ class _Contents:
     def entry(self, file: files.FileDetails) -> dict[str, object]:
         fields = {name: getattr(file, name) for name in ("name", "size", "mode", "uid", "gid")}
         times = {name: moment(getattr(file, name)) for name in ("atime", "mtime", "ctime")}
-        where = {"path": file.path.removeprefix(self._top) or "/", "type": file.type.replace("other", "unknown")}
+        where = {"path": file.path, "type": file.type.replace("other", "unknown")}
         return fields | times | where | ({"target": file.target} if file.target else {})
 
     async def refuse_unless_forced(self) -> None:
@@ -124,9 +120,9 @@ async def change_rights(request: Request) -> Response:
 
 @routes.on("DELETE", f"{_CONTENT}/path")
 async def remove_path(request: Request) -> Response:
-    if posixpath.normpath(f"/{query_of(request, _Place).path.lstrip('/')}") == "/":
-        raise InvalidError("path: the top of a volume cannot be removed")
     async with _opened(request) as contents:
+        if contents.path == "/":
+            raise InvalidError("path: the top of a volume cannot be removed")
         await files.change(contents.sandbox, native(Remove, action="remove", path=contents.path, recursive=True))
     return done()
 
@@ -172,33 +168,10 @@ async def write_file(request: Request) -> Response:
 
 
 @contextlib.asynccontextmanager
-async def unvisited(project: str, names: Iterable[str]) -> AsyncIterator[None]:
-    """No sandbox has those volumes meanwhile merely for a call on their contents."""
-    async with contextlib.AsyncExitStack() as turns:
-        for name in sorted(set(names)):
-            await turns.enter_async_context(_turns.setdefault((project, name), asyncio.Lock()))
-        yield
-
-
-@contextlib.asynccontextmanager
 async def _opened(request: Request) -> AsyncIterator[_Contents]:
-    """In the sandbox that has the volume, or else in one that is made for the call."""
-    sandboxes, asked, volume = service(request), query_of(request, _Place), _find(request)
-    async with contextlib.AsyncExitStack() as undo:
-        await undo.enter_async_context(unvisited(volume.project, [volume.name]))
-        users = sandboxes.attachments.describe(volume)
-        if id := users.writer or next(iter(users.readers), None):
-            await undo.aclose()
-            sandbox = await sandboxes.directory.find(volume.project, id)
-            if not sandbox.machine:
-                raise ConflictError(f"Sandbox {sandbox.label} has the volume, and is {sandbox.info.state}.")
-        else:
-            closed, tags = NetworkRules.model_validate("none"), {"e2b/volume": volume.name}
-            wanted = CreateSandbox(volumes={_MOUNT: volume.name}, network=closed, ttl=_LONGEST_VISIT, tags=tags)
-            sandbox, _ = await sandboxes.create(volume.project, wanted)
-            undo.push_async_callback(sandboxes.lifecycle.destroy, sandbox, "the call on its volume has ended")
-        top = next(path for path, name in sandbox.info.volumes.items() if name.partition(":")[0] == volume.name)
-        yield _Contents(sandbox, top, asked)
+    asked = query_of(request, _Place)
+    async with visiting(service(request), _find(request)) as sandbox:
+        yield _Contents(sandbox, asked)
 
 
 def _find(request: Request) -> VolumeRecord:

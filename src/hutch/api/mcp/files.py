@@ -15,7 +15,7 @@ from ...sandboxes import files
 from ...sandboxes.channel import at_once
 from ...sandboxes.sandbox import Sandbox
 from ..context import reach
-from .context import SandboxId, request_of
+from .context import SandboxId, expanded, request_of
 from .images import TYPES, as_image
 from .output import LIMIT, clip, lines
 
@@ -50,7 +50,8 @@ async def read_file(
 
 async def write_file(call: Context, sandbox: SandboxId, path: _Path, content: str) -> str:
     """Create or replace a text file, and any directory that it needs."""
-    await files.write(await reach(request_of(call), sandbox), path, at_once(data := content.encode()), None, None)
+    found = await reach(request_of(call), sandbox)
+    await files.write(found, await expanded(found, path), at_once(data := content.encode()), None, None)
     return f"Wrote {len(data)} bytes to {path}."
 
 
@@ -74,13 +75,13 @@ async def edit_file(
             raise ConflictError(f"old_text is in {path} {count} times. Give more of it, or set replace_all.")
         if len(content) + count * (len(new) - len(old)) > _LARGEST:
             raise _too_large(path)
-        await files.write(found, path, at_once(content.replace(old, new)), None, None)
+        await files.write(found, await expanded(found, path), at_once(content.replace(old, new)), None, None)
     return f"Replaced {count} in {path}."
 
 
 async def _read(sandbox: Sandbox, path: str) -> bytes:
     content = bytearray()
-    async with aclosing((await files.read(sandbox, path, 0, None))[1]) as pieces:
+    async with aclosing((await files.read(sandbox, await expanded(sandbox, path), 0, None))[1]) as pieces:
         async for piece in pieces:
             content += piece
             if len(content) > _LARGEST:

@@ -17,7 +17,7 @@ from ...sandboxes import code as interpreter
 from ...sandboxes import processes
 from ...sandboxes.sandbox import Sandbox
 from ..context import reach, service
-from .context import SandboxId, request_of
+from .context import SandboxId, expanded, request_of
 from .images import MOST_IMAGES, TYPES, as_image
 from .output import Clipped, lines
 
@@ -36,7 +36,9 @@ async def run(
     """Run a shell command in a sandbox, and return its output and exit code. Each call has a new shell, with no input.
     At its timeout it is killed. The middle of long output is cut, so send that to a file and read what you need."""
     found = await reach(request := request_of(call), sandbox)
-    wanted = StartProcess(command=command, cwd=cwd, timeout=None if background else timeout)
+    wanted = StartProcess(
+        command=command, cwd=cwd and await expanded(found, cwd), timeout=None if background else timeout
+    )
     if background:
         started = await processes.start(found, wanted)
         await processes.describe(found, started.id, _FIRST_LOOK_SECONDS)
@@ -73,7 +75,7 @@ async def run_code(
                 shown += [as_image(str(event.data[kind]), kind)] if len(shown) < MOST_IMAGES else []
                 images += 1
             elif event.type == "end":
-                ending = f"[interrupted at its timeout of {timeout:g} s]" * event.timed_out
+                ending = f"[stopped at its timeout of {timeout:g} s]" * event.timed_out
             elif event.type == "error":
                 text.add(f"{event.traceback or f'{event.name}: {event.text}'}\n")
             else:

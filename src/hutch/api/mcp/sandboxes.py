@@ -54,9 +54,11 @@ async def destroy_sandbox(call: Context, sandbox: SandboxId) -> str:
 
 
 async def snapshot(call: Context, sandbox: SandboxId, name: str | None = None) -> str:
-    """Save a sandbox's files, processes and variables, and return the snapshot's id. The sandbox goes on running."""
+    """Save a sandbox's files, processes and variables, and return the snapshot's id. The sandbox goes on running.
+    An earlier snapshot with the same name keeps only its id."""
     request = request_of(call)
-    info, _ = await service(request).taking.take(await find(request, sandbox), TakeSnapshot(name=name), None)
+    wanted = TakeSnapshot(name=name, replace=bool(name))
+    info, _ = await service(request).taking.take(await find(request, sandbox), wanted, None)
     return f"snapshot {info.id}"
 
 

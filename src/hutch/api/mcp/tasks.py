@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from ...models.errors import NotFoundError
+from ...models.errors import InvalidError, NotFoundError
 from ...models.fields import MAX_OFFSET
 from ...models.records import to_json
 from ...models.tasks import PATCH, READABLE
@@ -21,11 +21,21 @@ _MANIFEST = """\
 Only `agent` is needed: {"kind": "claude" or "codex", "prompt": TEXT}, or {"kind": "command", "command": SHELL}. \
 Others: `repository` {"url": HTTPS_URL, "branch"}, `setup` and `verify` (shell commands), `attempts`, \
 `sandbox` {"image", "memory"}, `lifecycle` {"timeout": "1h"}."""
+# Each could lead past the host's default network.
+_BEYOND_A_MODEL = [
+    *((section, "network") for section in ("sandbox", "setup", "repository")),
+    ("sandbox", "mounts"),
+    ("agent", "base_url"),
+    ("lifecycle", "webhook"),
+]
 
 
 async def submit_task(call: Context, manifest: Annotated[dict[str, Any], Field(description=_MANIFEST)]) -> str:
     """Start a long job that takes a repository and a prompt or a command to a patch, in a sandbox of its own.
     Returns its id at once, for follow_task."""
+    for section, key in _BEYOND_A_MODEL:
+        if isinstance(given := manifest.get(section), dict) and given.get(key) not in (None, "none"):
+            raise InvalidError(f"{section}.{key}: cannot be given over MCP; the user can, with `hutch task run`")
     request = request_of(call)
     task, _ = await node(request).tasks.submissions.submit(project(request), to_json(manifest), None)
     return f"task {task.info.id}: {task.info.state}"

@@ -8,6 +8,7 @@ import gc
 import os
 import random
 import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -120,6 +121,7 @@ def _install() -> None:
             if settings["cwd"]:
                 os.chdir(settings["cwd"])
 
+    shell.ask_exit = sys.exit  # Or `exit()` would end the kernel a moment later, in another cell.
     shell.events.register("pre_run_cell", before)
     shell.events.register("post_run_cell", lambda _: variables.leave())
 

@@ -69,6 +69,8 @@ class Context:
     def __init__(self, name: str, language: str, cwd: str | None) -> None:
         self.name, self.language, self.cwd = name, language, cwd
         self.turn = asyncio.Lock()
+        self._starting = asyncio.Lock()
+        self._placed = False
         self._kernel: Any = None
         self._client: Any = None
         self._spec = "python3" if language == PYTHON else _spec_for(language)
@@ -78,45 +80,50 @@ class Context:
 
     async def start(self, call: Call) -> None:
         """Unless it runs."""
-        if self._kernel and await self._kernel.is_alive():
-            return
-        if self._kernel:
+        if self._kernel and not await self._kernel.is_alive():
             call.restarted = True
             call.tell("stderr", text=f"The kernel had died, perhaps out of memory. {_LOST}\n")
             await self.stop()
+        async with self._starting:
+            if not self._kernel:
+                await self._launch(call)
+
+    async def stop(self) -> None:
+        async with self._starting:
+            kernel, self._kernel = self._kernel, None
+            if kernel:
+                await _shut_down(kernel, self._client)
+
+    async def _launch(self, call: Call) -> None:
         files = os.path.join(tempfile.mkdtemp(prefix=".kernel-"), "kernel")
         kernel = AsyncKernelManager(kernel_name=self._spec, transport="ipc", ip=files, connection_file=f"{files}.json")
         python = self.language == PYTHON
         streams = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": DEVNULL}
-        await kernel.start_kernel(extra_arguments=_OPTIONS * python, cwd=self.cwd, env=call.env, **streams)
-        self._kernel, self._client = kernel, kernel.client()
+        # Python would import from its directory as it starts, so its first cell moves it there.
+        cwd, self._placed = "/" if python else self.cwd, False
+        await kernel.start_kernel(extra_arguments=_OPTIONS * python, cwd=cwd, env=call.env, **streams)
+        self._client = kernel.client()
         self._client.start_channels(stdin=False, hb=False, control=False)
         try:
             await self._client.wait_for_ready(_START_SECONDS)
-        except RuntimeError as error:
-            await self.stop()
+            if python:
+                await self.prepare(_HOOKS)
+        except (RuntimeError, TimeoutError) as error:
+            await _shut_down(kernel, self._client)
             raise Refusal("conflict", f"The {self.language} kernel did not start: {error}") from None
-        if python:
-            await self.prepare(_HOOKS)
-
-    async def stop(self) -> None:
-        kernel, self._kernel = self._kernel, None
-        if kernel:
-            await kernel.shutdown_kernel(now=True)
-            self._client.stop_channels()
-            with contextlib.suppress(OSError):
-                os.rmdir(os.path.dirname(kernel.connection_file))
+        self._kernel = kernel
 
     async def prepare(self, code: str) -> None:
         """Runs it in a namespace of its own, and as no cell of the user's."""
-        await self._client.execute_interactive(f"exec({code!r}, {{}})", silent=True, output_hook=lambda _: None)
+        options = {"silent": True, "output_hook": lambda _: None, "timeout": _START_SECONDS}
+        await self._client.execute_interactive(f"exec({code!r}, {{}})", **options)
 
     async def run(self, call: Call) -> None:
         request, kernel = call.request, self._kernel
         if request["env"] and self.language != PYTHON:
             raise Refusal("invalid", "env: only Python takes variables for one run")
-        move_to = None if self.cwd else _directory(request["cwd"])
-        self.cwd = self.cwd or move_to
+        self.cwd = self.cwd or _directory(request["cwd"])
+        move_to, self._placed = None if self._placed else self.cwd, True
         settings = {"hutch": {"base": call.env, "extra": request["env"], "cwd": move_to}}
         content = {"code": request["code"], "silent": False, "allow_stdin": False, "stop_on_error": False}
         message = self._client.session.msg("execute_request", content, metadata=settings)
@@ -124,7 +131,7 @@ class Context:
         interrupts: list[float] = []
 
         async def gives_up() -> bool:
-            if not await kernel.is_alive():
+            if kernel is not self._kernel or not await kernel.is_alive():
                 return True
             if not (call.began and (call.timed_out or call.interrupted)):
                 return False
@@ -249,6 +256,13 @@ class Server:
         if language not in (None, context.language):
             raise Refusal("conflict", f"The context {name!r} runs {context.language}; name another for {language}.")
         return context
+
+
+async def _shut_down(kernel: Any, client: Any) -> None:
+    await kernel.shutdown_kernel(now=True)
+    client.stop_channels()
+    with contextlib.suppress(OSError):
+        os.rmdir(os.path.dirname(kernel.connection_file))
 
 
 def _directory(path: str | None) -> str:
