@@ -2,6 +2,7 @@
 
 from hutch import Sandbox, Task
 
+from . import runtime
 from .daemon import eventually, kill_and_wait
 
 QUICK = """
@@ -22,13 +23,13 @@ def submit(command, **fields):
 
 
 def run(command, **fields):
-    (task := submit(command, **fields)).wait(100)
+    (task := submit(command, **fields)).wait(100 * runtime.PATIENCE)
     return task
 
 
 def outcome(task):
     try:
-        info = task.wait(100)
+        info = task.wait(100 * runtime.PATIENCE)
     finally:
         print(*(f"{entry.occurred_at:%M:%S} {entry.label}: {entry.text:.200}" for entry in task.events()), sep="\n")
     return info.state, info.failure

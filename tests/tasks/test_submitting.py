@@ -2,6 +2,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.tasks import GATE, let_go, outcome, output, run, submit, until_output
 
@@ -71,17 +72,20 @@ def test_admission(daemon_with):
     daemon = daemon_with("concurrency = 2\nqueue = 2\nsubmissions_per_second = 5")
     wide = submit(f"echo up; {GATE}", attempts=2, select="all")
     until_output(wide, "up", 2)
-    cancelled, queued = submit("true"), submit("true", lifecycle={"timeout": "2s"})
+    cancelled, queued = submit("true"), submit("true", lifecycle={"timeout": 2 * runtime.PACE})
     with pytest.raises(HostFullError, match="queue is at its limit of 2"):
         submit("true")
     assert eventually(lambda: queued.info().waiting) == "The limit is 2 attempts at once."
     assert [daemon.status()[f"tasks_{name}"] for name in ("running", "queued", "limit")] == [1, 2, 2]
     cancelled.cancel("not needed")
-    assert (cancelled.wait(10).state, cancelled.last_seen.error) == ("cancelled", "It was cancelled: not needed")
+    assert (cancelled.wait(10 * runtime.PATIENCE).state, cancelled.last_seen.error) == (
+        "cancelled",
+        "It was cancelled: not needed",
+    )
     replies = [daemon.http.post("/tasks", content="") for _ in range(30)]
     assert {reply.headers["Retry-After"] for reply in replies if reply.status_code == 429} == {"1"}
     with pytest.raises(TimeoutError):  # Time in the queue is not part of its limit.
-        queued.wait(2.1)
+        queued.wait(2.1 * runtime.PACE)
     let_go(wide)
     assert outcome(queued) == ("completed", None)
     wide.cancel()

@@ -72,11 +72,12 @@ def test_a_daemon_that_hangs_starts_itself_again(own_daemon):
 
 
 def test_deadlines_hold_while_there_is_no_daemon(daemon):
-    in_time, late = (submit(f"echo up; sleep {seconds}", lifecycle={"timeout": 3}) for seconds in (1.5, 600))
+    limit = 3 * runtime.PACE
+    in_time, late = (submit(f"echo up; sleep {seconds}", lifecycle={"timeout": limit}) for seconds in (limit / 2, 600))
     for task in (in_time, late):
         until_output(task, "up")
     daemon.kill()
-    time.sleep(3)
+    time.sleep(limit)
     daemon.start()
     assert (outcome(in_time), outcome(late)) == (("completed", None), ("failed", "timeout"))
 

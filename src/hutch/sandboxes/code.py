@@ -11,7 +11,7 @@ from ..models.code import DEFAULT_CONTEXT, IMAGE, CodeContext, CodeEvent
 from ..models.errors import ConflictError, GuestError, HutchError
 from ..models.requests import RunCode
 from .background import Background
-from .channel import REFUSALS, Arguments, parse
+from .channel import REFUSALS, Arguments, Channel, parse
 from .sandbox import Sandbox
 from .scripts import running, text_of
 
@@ -30,7 +30,7 @@ class _Answer(CodeEvent):
 async def run(sandbox: Sandbox, request: RunCode) -> Events:
     """It goes on if the caller stops listening."""
     fields = {name: value for name, value in request if name not in ("id", "offset")}
-    async with aclosing(_ask(sandbox, {"action": "run", **fields}, request.id, request.offset)) as answers:
+    async with aclosing(_ask(sandbox.channel, {"action": "run", **fields}, request.id, request.offset)) as answers:
         async for each in answers:
             yield each and (each[0], CodeEvent(**{k: v for k, v in vars(each[1]).items() if k != "contexts"}))
 
@@ -56,40 +56,40 @@ async def run_while_heard(sandbox: Sandbox, request: RunCode, background: Backgr
 
 
 async def interrupt(sandbox: Sandbox, id: str) -> None:
-    await _do(sandbox, "interrupt", run=id)
+    await _do(sandbox.channel, "interrupt", run=id)
 
 
-async def warm(sandbox: Sandbox, code: str) -> None:
-    """Starts the default context, and runs `code` there without leaving it any variable."""
-    await _do(sandbox, "warm", context=DEFAULT_CONTEXT, code=code)
+async def warm(channel: Channel, code: str) -> None:
+    """Starts the default context unless it runs, and runs `code` there without leaving it any variable."""
+    await _do(channel, "warm", context=DEFAULT_CONTEXT, code=code)
 
 
 async def open_context(sandbox: Sandbox, name: str, language: str | None, cwd: str | None) -> list[CodeContext]:
-    return await _do(sandbox, "open", context=name, language=language, cwd=cwd, create=True)
+    return await _do(sandbox.channel, "open", context=name, language=language, cwd=cwd, create=True)
 
 
 async def contexts(sandbox: Sandbox) -> list[CodeContext]:
-    return await _do(sandbox, "list")
+    return await _do(sandbox.channel, "list")
 
 
 async def restart_context(sandbox: Sandbox, name: str) -> None:
-    await _do(sandbox, "restart", context=name)
+    await _do(sandbox.channel, "restart", context=name)
 
 
 async def remove_context(sandbox: Sandbox, name: str) -> None:
-    await _do(sandbox, "remove", context=name)
+    await _do(sandbox.channel, "remove", context=name)
 
 
-async def _do(sandbox: Sandbox, action: str, **fields: object) -> list[CodeContext]:
+async def _do(channel: Channel, action: str, **fields: object) -> list[CodeContext]:
     found: list[CodeContext] = []
-    async with aclosing(_ask(sandbox, {"action": action, **fields}, None, None)) as answers:
+    async with aclosing(_ask(channel, {"action": action, **fields}, None, None)) as answers:
         async for each in answers:
             found = each[1].contexts if each else found
     return found
 
 
 async def _ask(
-    sandbox: Sandbox, request: Arguments, id: str | None, offset: int | None
+    channel: Channel, request: Arguments, id: str | None, offset: int | None
 ) -> AsyncGenerator[tuple[int, _Answer] | None]:
     """Picks the answer's lines out of all that the server writes."""
     command, env = running(["python3", "-Xutf8"], text_of(__package__, "kernels.py"))
@@ -98,7 +98,7 @@ async def _ask(
     arguments = {"name": "interpreter", "server": server, "request": request, "offset": offset}
     arguments["id"] = id = id or secrets.token_hex(8)
     ours, line, complaint = f"{id} ".encode(), bytearray(), b""
-    async with aclosing(sandbox.channel.stream("ask", arguments, {Kind.STDOUT, Kind.STDERR, Kind.BEAT})) as frames:
+    async with aclosing(channel.stream("ask", arguments, {Kind.STDOUT, Kind.STDERR, Kind.BEAT})) as frames:
         async for kind, payload in frames:
             if kind == Kind.RESULT:
                 raise _ended(complaint)

@@ -15,7 +15,8 @@ from . import code
 from .background import Background
 from .builds import Builds
 from .lifecycle import Lifecycle
-from .origin import check_fit
+from .machine import Machine
+from .origin import Origin, check_fit
 from .origins import Origins
 from .pools import Pools
 from .scripts import text_of
@@ -40,6 +41,8 @@ with contextlib.suppress(ImportError):
     from IPython import get_ipython
     show = get_ipython().display_formatter.format
     show(pandas.DataFrame({"a": [1, 2], "b": [0.5, 1]}).groupby("a").sum().describe())
+"""
+_PLOT = """\
     import matplotlib.pyplot as plot
     plot.plot([0, 1])
     show(plot.gcf())
@@ -65,7 +68,8 @@ class Interpreters:
         self._pool_size = min(config.pool.size, _POOL_SIZE)
         scripts = (text_of(__package__, name) for name in ("kernels.py", "kernel_hooks.py"))
         # A snapshot hands on its limits and its network.
-        self._settings = content_key(repr(config.limits), repr(lifecycle.access.default), _WARM_UP, *scripts)
+        self._settings = content_key(repr(config.limits), repr(lifecycle.access.default), _WARM_UP, _PLOT, *scripts)
+        pools.rehearsals.append(self._rehearse)
         self._preparing: dict[str, asyncio.Task[Snapshot]] = {}
 
     async def warm_start(self, project: str, request: CreateSandbox) -> CreateSandbox:
@@ -78,6 +82,11 @@ class Interpreters:
             if not request.volumes and not any(map(_READ_AT_START.fullmatch, request.env)):
                 return request.model_copy(update={"image": None, "snapshot": SNAPSHOT})
         return request
+
+    async def _rehearse(self, origin: Origin, machine: Machine) -> None:
+        """gVisor maps a restored program's pages as it touches them. A microVM's is frozen until it is claimed."""
+        if origin.snapshot and _MADE_FROM in origin.snapshot.tags and not origin.recipe.shape:
+            await code.warm(machine.channel, _WARM_UP)
 
     def _prepared(self, project: str) -> asyncio.Task[Snapshot]:
         """It goes on if its caller gives up, so a retry gets further."""
@@ -93,7 +102,7 @@ class Interpreters:
         request = CreateSandbox(image=IMAGE, tags=tags, ttl=_WARMING_SECONDS)
         sandbox, _ = await self._lifecycle.create(project, request, None)
         try:
-            await code.warm(sandbox, _WARM_UP)
+            await code.warm(sandbox.channel, _WARM_UP + _PLOT)
             info, _ = await self._taking.take(sandbox, TakeSnapshot(name=SNAPSHOT, replace=True, tags=tags), None)
         finally:
             await self._lifecycle.destroy(sandbox, "the code interpreter's snapshot has been taken")

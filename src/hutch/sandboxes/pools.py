@@ -67,6 +67,8 @@ class _Pool:
 
 
 class Pools:
+    """Each of the `rehearsals` is awaited for a new member, after the usual one."""
+
     def __init__(
         self,
         database: Database,
@@ -79,6 +81,7 @@ class Pools:
     ) -> None:
         self._database, self._origins, self._boots, self._spares = database, origins, boots, spares
         self._capacity, self._access, self._background = capacity, access, background
+        self.rehearsals: list[Callable[[Origin, Machine], Awaitable[None]]] = []
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._cores = len(os.sched_getaffinity(0))
         self._turns = asyncio.Semaphore(2 * self._cores)
@@ -238,9 +241,15 @@ class Pools:
     async def _add_member(self, pool: _Pool) -> None:
         if not (origin := pool.origin):
             return
+
+        async def bind(machine: Machine, seconds: float) -> None:
+            await rehearse(None if origin.guest else self._access.for_agent(), machine, seconds)
+            with contextlib.suppress(HutchError, TimeoutError):  # They only save time.
+                for more in self.rehearsals:
+                    await asyncio.wait_for(more(origin, machine), seconds)
+
         pool.booting += 1
         try:
-            bind = partial(rehearse, None if origin.guest else self._access.for_agent())
             machine = await self._boots.start(pool.project, origin, bind, background=True)
         except (HutchError, OSError) as error:
             if pool.serves(pool.project, origin.edition):

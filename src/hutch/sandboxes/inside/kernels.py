@@ -221,7 +221,7 @@ class Server:
         return {"count": call.count, "timed_out": call.timed_out, "restarted": call.restarted}
 
     async def do_warm(self, call: Call) -> None:
-        self._contexts[name] = context = Context(name := call.request["context"], PYTHON, None)
+        context = self._contexts.setdefault(name := call.request["context"], Context(name, PYTHON, None))
         await context.start(call)
         await context.prepare(call.request["code"])
 
