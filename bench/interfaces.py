@@ -24,7 +24,7 @@ from .daemon import hutch
 from .figures import Comparison, timed
 from .starts import DEFAULT_POOL, SETTLE_SECONDS
 
-_DOCKERFILE = "FROM base\nCOPY wheels /wheels\nRUN pip install --quiet --no-index -I /wheels/*/*.whl && rm -r /wheels\n"
+_DOCKERFILE = "FROM base\nCOPY wheels /wheels\nRUN pip install --quiet --no-index /wheels/*/*.whl && rm -r /wheels\n"
 _EXPRESSION = "import pandas; int(pandas.Series([20, 22]).sum())"
 
 

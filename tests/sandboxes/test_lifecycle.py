@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import runtime
 from support.daemon import eventually, kill_and_wait
+from support.programs import index_for_guests
 
 from hutch import ConflictError, InvalidError, NotFoundError, NotRunningError, Sandbox
 
@@ -133,6 +134,14 @@ def test_the_base_image_has_its_tools(sandbox):
     result = sandbox.run(script, user="user")
     assert (result.exit_code, result.stdout.split()[-1]) == (0, "user"), result.stderr
     assert sandbox.run("git status").exit_code == 0
+
+
+@pytest.mark.slow
+def test_pip_upgrades_what_debian_installed(sandbox):
+    sandbox.files.upload(index_for_guests("pip", "packaging", "wheel"), "/wheels")
+    result = sandbox.run("pip install --no-compile --no-index /wheels/*/*.whl")
+    assert result.exit_code == 0, result.stderr
+    assert sandbox.run("python3 -c 'import packaging; print(packaging.__file__)'").stdout.startswith("/usr/local/")
 
 
 @pytest.mark.parametrize("from_inside", [False, True])

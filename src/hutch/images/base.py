@@ -19,7 +19,7 @@ NAME = "base"
 # As OCI and Debian call it.
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 # Raise this with any change to what is built, here or in `interpreter`.
-RECIPE = "5"
+RECIPE = "6"
 _PACKAGES = "python3 python3-pip python3-venv python-is-python3 git openssh-client curl ca-certificates procps less vim"
 USER, _USER_ID = "user", 1000
 # The guest's own package sources, whatever mirror the image was built from.
@@ -101,3 +101,6 @@ def _furnish(root: Path) -> None:
     # The whole machine is disposable, so pip may install into it.
     for marker in root.glob("usr/lib/python3*/EXTERNALLY-MANAGED"):
         marker.unlink()
+    # pip will not upgrade a package with no list of files, such as Debian's pip, but shadows one whose list is empty.
+    for package in root.glob("usr/lib/python3/dist-packages/*.dist-info"):
+        (package / "RECORD").touch()
