@@ -3,6 +3,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import Daemon, eventually
 from support.oci import Image, busybox, tar
 from support.s3 import ENDPOINT, KEYS, S3
@@ -33,7 +34,7 @@ def mounted(prefix, **options):
 
 
 def succeed(sandbox, command, **options):
-    done = sandbox.run(command, timeout=30, **options)
+    done = sandbox.run(command, timeout=30 * runtime.PACE, **options)
     assert done.exit_code == 0, done.stderr
     return done.stdout
 
@@ -72,6 +73,14 @@ def test_renames_leave_nothing_behind(daemon, s3):
     assert [s3.get(f"renamed/{key}") for key in ("f", "g")] == [b"newer\n", None]
     for number in range(1, 41):
         assert (s3.get(f"renamed/d/{number}"), s3.get(f"renamed/e/{number}")) == (None, b"%d\n" % number)
+
+
+def test_extended_attributes_and_links_are_lacking_rather_than_broken(daemon, s3):
+    copy = "import shutil; shutil.copy2('a', 'c'); shutil.copy2('/etc/hosts', 'd')"
+    script = f'set -e; exec 2>&1; cd /bucket; echo 1 >a; cp -a a b; python3 -c "{copy}"; ls -l >/dev/null; cat b c'
+    done = (sandbox := mounted("attributes")).run(script)
+    assert (done.exit_code, done.stdout) == (0, "1\n1\n")
+    assert sandbox.run("cd /bucket; ln a e; ln -s a f").stderr.count("Operation not permitted") == 2
 
 
 def test_what_others_wrote_meanwhile_is_not_lost_to_an_append(daemon, s3):

@@ -1,8 +1,8 @@
-"""Passes a FUSE mount's requests to rclone and the replies back, and mends two of its faults on the way.
+"""Passes a FUSE mount's requests to rclone and the replies back, and mends three of its faults on the way.
 
 Renaming a directory, it leaves behind the files that it is still uploading, and loses track of the rest. So that is
-refused as if between two file systems, at which programs such as mv copy. And it has the kernel trust a new file's name
-for a minute, in which others' changes would not show.
+refused as if between two file systems, at which programs such as mv copy. It has the kernel trust a new file's name
+for a minute, in which others' changes would not show. And it reports what it lacks as an I/O error.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ MAX_READ = 1 << 20
 _LONGEST = MAX_READ + 4096
 _REQUEST, _REPLY = struct.Struct("=IIQQ16x"), struct.Struct("=IiQ")
 _LOOKUP, _MKDIR, _RMDIR, _RENAME, _CREATE = 1, 9, 11, 12, 35
+# What a file system says that has no symbolic or hard links, and no extended attributes to set, get, list or remove.
+_LACKING = dict.fromkeys((6, 13), errno.EPERM) | dict.fromkeys((21, 22, 23, 24), errno.ENOSYS)
 _UNANSWERED = (2, 36, 42)  # Forgetting and interrupting.
 # How much stands between a request's header and its first name.
 _BEFORE_NAME = {_LOOKUP: 0, _MKDIR: 8, _RMDIR: 0, _RENAME: 8}
@@ -74,6 +76,8 @@ class FuseRelay:
             self._asked[number] = operation, entry
         if operation == _RENAME and entry in self._directories:
             self._refuse(number, errno.EXDEV)
+        elif operation in _LACKING:
+            self._refuse(number, _LACKING[operation])
         else:
             self._server.send(request)
 
