@@ -75,6 +75,14 @@ def test_renames_leave_nothing_behind(daemon, s3):
         assert (s3.get(f"renamed/d/{number}"), s3.get(f"renamed/e/{number}")) == (None, b"%d\n" % number)
 
 
+def test_a_file_is_replaced_again_and_again_from_one_name(daemon, s3):
+    sandbox = mounted("replaced")
+    script = "set -e; cd /bucket; for n in 1 2 3; do echo $n >new; mv new f; cat f; done; mkdir -p d/e; find d; rm -r d"
+    assert succeed(sandbox, script) == "1\n2\n3\nd\nd/e\n"
+    sandbox.destroy()
+    assert [s3.get(f"replaced/{key}") for key in ("f", "new")] == [b"3\n", None]
+
+
 def test_extended_attributes_and_links_are_lacking_rather_than_broken(daemon, s3):
     copy = "import shutil; shutil.copy2('a', 'c'); shutil.copy2('/etc/hosts', 'd')"
     script = f'set -e; exec 2>&1; cd /bucket; echo 1 >a; cp -a a b; python3 -c "{copy}"; ls -l >/dev/null; cat b c'
