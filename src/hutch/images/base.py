@@ -21,7 +21,7 @@ ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), p
 # Raise this with any change to what is built, here or in `interpreter`.
 RECIPE = "6"
 _PACKAGES = "python3 python3-pip python3-venv python-is-python3 git openssh-client curl ca-certificates procps less vim"
-USER, _USER_ID = "user", 1000
+USER, USER_ID = "user", 1000
 # The guest's own package sources, whatever mirror the image was built from.
 _SOURCES = f"""\
 Types: deb
@@ -90,10 +90,10 @@ def _forget_the_host(root: Path) -> None:
 
 
 def _furnish(root: Path) -> None:
-    programs.run("chroot", root, "useradd", "--create-home", "--shell=/bin/bash", f"--uid={_USER_ID}", USER)
+    programs.run("chroot", root, "useradd", "--create-home", "--shell=/bin/bash", f"--uid={USER_ID}", USER)
     # Both root and `user` work here, so git must not mind which of them owns a repository.
     (workspace := root / WORKSPACE.lstrip("/")).mkdir()
-    shutil.chown(workspace, _USER_ID, _USER_ID)
+    shutil.chown(workspace, USER_ID, USER_ID)
     (root / "etc/gitconfig").write_text("[safe]\n\tdirectory = *\n")
     # A login shell would lose its PATH here, and start two programs, which under gVisor doubles its time.
     profile = re.sub(r"(?ms)^if [^\n]*id -u.*?^export PATH\n", "", (root / "etc/profile").read_text(), count=1)

@@ -44,6 +44,10 @@ def is_live(sandbox: Sandbox) -> bool:
     return made_for_e2b(sandbox) and sandbox.info.state in ("running", "paused")
 
 
+def paused_until_resumed(sandbox: Sandbox) -> bool:
+    return sandbox.info.paused_by in ("request", "ttl")
+
+
 def find(request: Request, failed_too: bool = False) -> Sandbox:
     sandbox = service(request).directory.get(id := request.path_params["sandbox"])
     if not sandbox or sandbox.info.project != project(request) or not made_for_e2b(sandbox):
@@ -55,6 +59,6 @@ def find(request: Request, failed_too: bool = False) -> Sandbox:
 
 async def wake(sandboxes: Sandboxes, sandbox: Sandbox) -> None:
     """Raises unless it then takes calls."""
-    if sandbox.info.paused_by in ("request", "ttl") and (notes := notes_of(sandbox)).auto_resume:
+    if paused_until_resumed(sandbox) and (notes := notes_of(sandbox)).auto_resume:
         await sandboxes.pauses.resume(sandbox, max(notes.timeout, _SHORTEST_AFTER_WAKING))
     await sandbox.channel.reach()

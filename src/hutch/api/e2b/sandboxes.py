@@ -22,7 +22,7 @@ from ..replies import Json, done
 from . import catalog
 from .credentials import token
 from .network import Egress, rules_for
-from .notes import Notes, find, is_live, notes_of
+from .notes import Notes, find, is_live, notes_of, paused_until_resumed
 from .paging import Paged
 from .routing import Message, Routes, body_of, native, query_of
 from .sudo import give_sudo
@@ -160,7 +160,7 @@ async def kill(request: Request) -> Response:
 @routes.on("POST", f"{_ONE}/timeout")
 async def set_timeout(request: Request) -> Response:
     asked, sandbox = await body_of(request, _Timeout), find(request)
-    if sandbox.info.paused_by in ("request", "ttl"):
+    if paused_until_resumed(sandbox):
         raise NotRunningError(f"Sandbox {sandbox.label} is paused. Connect to it first.")
     await service(request).lifecycle.extend(sandbox, asked.timeout)
     return done()
@@ -170,7 +170,7 @@ async def set_timeout(request: Request) -> Response:
 async def pause(request: Request) -> Response:
     await body_of(request, _Pause)
     sandboxes, sandbox = service(request), find(request)
-    if sandbox.info.paused_by in ("request", "ttl"):
+    if paused_until_resumed(sandbox):
         raise sandbox.not_running()
     try:
         await sandboxes.pauses.pause(sandbox, "request", indefinitely=True)

@@ -11,6 +11,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ...images.base import USER_ID
 from ...models.access import CreateVolume
 from ...models.errors import ConflictError, InvalidError, NotFoundError, file_error
 from ...models.fields import GuestPath, Mode, Name
@@ -27,7 +28,6 @@ from .volume_visits import unvisited, visiting
 
 routes = Routes()
 _CONTENT = "/volumecontent/{volume}"
-_USER_ID = 1000
 _Id = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
@@ -40,7 +40,7 @@ class _Rights(Message):
     gid: _Id | None = None
     mode: Mode | None = None
 
-    def owner(self, uid: int = _USER_ID, gid: int = _USER_ID) -> str:
+    def owner(self, uid: int = USER_ID, gid: int = USER_ID) -> str:
         return f"{uid if self.uid is None else self.uid}:{gid if self.gid is None else self.gid}"
 
 
