@@ -12,6 +12,7 @@ import zipfile
 
 import asyncssh
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.programs import debian_program, from_conda_forge, running, with_debians_libc
 from support.traffic import REACHED, curl, outcomes, refusals
@@ -30,7 +31,7 @@ fetch("https://api.example.com/mirror", {headers}).then(reply => reply.text()).t
 
 
 def succeed(sandbox, command, **options):
-    done = sandbox.run(command, timeout=90, **options)
+    done = sandbox.run(command, timeout=90 * runtime.PACE, **options)
     assert done.exit_code == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -2,6 +2,7 @@ import base64
 import json
 
 import pytest
+from support import runtime
 from support.daemon import eventually
 from support.site import UNTRUSTED
 from support.traffic import curl, refusals
@@ -43,7 +44,7 @@ def keyed(daemon):
 
 
 def shell(sandbox, command):
-    done = sandbox.run(command, timeout=30)
+    done = sandbox.run(command, timeout=30 * runtime.PACE)
     return done.stdout + done.stderr
 
 

@@ -7,13 +7,14 @@ from support.daemon import HUTCH
 pytestmark = pytest.mark.slow
 
 
-def test_a_healthy_host_passes_by_running_a_sandbox(daemon):
+def test_a_healthy_host_passes_by_running_a_sandbox(daemon, sandbox):
+    """The daemon has made a sandbox before, so that it adds nothing to its home meanwhile."""
     before = set(daemon.home.iterdir())
     findings = {finding["check"]: finding for finding in daemon.report("doctor")}
     assert findings["sandbox"]["outcome"] == "ok"
     assert findings["kvm"]["detail"].startswith(("works: a guest booted", "does not work: "))
     assert "failed" not in {finding["outcome"] for finding in findings.values()}
-    assert set(daemon.home.iterdir()) == before
+    assert set(daemon.home.iterdir()) ^ before == set()
 
 
 @pytest.mark.parametrize(

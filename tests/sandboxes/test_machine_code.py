@@ -1,13 +1,14 @@
-"""Programs meet the two faults that Debian's gVisor has until it is mended."""
+"""Programs meet the faults that Debian's gVisor has until it is mended."""
 
 import platform
 
 import pytest
 
 from hutch import HostError
+from hutch.home import cache_directory
 from hutch.host.cache import Cache
 from hutch.host.config import Setup
-from hutch.runtimes.gvisor.install import find_runsc
+from hutch.runtimes.gvisor.install import DEBIANS_BUILD, find_runsc
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="The faults are x86-64's")
 
@@ -64,6 +65,11 @@ raise SystemExit(os.waitstatus_to_exitcode(ended[1]))
 def test_a_program_runs_as_on_linux(sandbox, program):
     result = sandbox.run(["python3", "-c", PRELUDE + program])
     assert (result.exit_code, result.stderr) == (0, "")
+
+
+def test_the_default_build_is_preempted_by_no_signal():
+    runsc, build = find_runsc(Cache(cache_directory()), Setup())
+    assert build != DEBIANS_BUILD or b",asyncpreemptoff=1," in runsc.read_bytes()
 
 
 @pytest.mark.parametrize(
