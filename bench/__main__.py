@@ -56,15 +56,15 @@ options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
     parser.error("the rows are -1 to 14, and 17 to 20")
 
-cache, setup = Cache(cache_directory()), load_config(Home.from_environment()).setup
-runsc, build = find_runsc(cache, setup)
+cache, owners = Cache(cache_directory()), load_config(Home.from_environment())
+runsc, build = find_runsc(cache, owners.setup)
 print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, runsc {build}")
 with (
     tempfile.TemporaryDirectory(dir="/var/tmp") as scratch,
-    running_daemon(Path(scratch, "home"), options.tcp, options.runtime),
+    running_daemon(Path(scratch, "home"), options.tcp, options.runtime, owners),
 ):
     print(f"Hutch on {status()['runtime']}\n")
-    plain = PlainGvisor(runsc, base_image(cache, setup).rootfs, Path(scratch))
+    plain = PlainGvisor(runsc, base_image(cache, owners.setup).rootfs, Path(scratch))
     if options.guarded:
         starts.guard()
     for row in options.rows or ROWS:

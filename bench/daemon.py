@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hutch.host.config import Pool
+from hutch.host.config import Config, Pool
 from hutch.sdk.client import blocking_client
 from hutch.sdk.drive import drive
 from hutch.sdk.endpoint import Endpoint
@@ -21,11 +21,13 @@ def hutch(*arguments: str) -> bytes:
 
 
 @contextlib.contextmanager
-def running_daemon(home: Path, over_tcp: bool, runtime: str) -> Iterator[None]:
+def running_daemon(home: Path, over_tcp: bool, runtime: str, owners: Config) -> Iterator[None]:
     os.environ.pop("HUTCH_URL", None)
     os.environ |= {"HUTCH_HOME": str(home), "HUTCH_PORT": "0"}
     home.mkdir(mode=0o700)
-    (home / "hutch.toml").write_text(f'runtimes.default = "{runtime}"\n')
+    settings = {f"setup.{name}": value for name, value in owners.setup if value}
+    settings |= {"runtimes.default": runtime, "runtimes.emulation": True}  # Its first line of output says if it is.
+    (home / "hutch.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
     started = json.loads(hutch("status", "--json"))
     if over_tcp:
         os.environ |= {"HUTCH_URL": started["url"], "HUTCH_TOKEN": (home / "token").read_text()}

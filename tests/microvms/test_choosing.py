@@ -53,7 +53,7 @@ def test_one_that_does_not_match_its_checksum_or_is_not_there_gives_none(tmp_pat
 
 @pytest.mark.slow
 def test_without_kvm_a_microvm_is_refused_with_the_reason_and_nothing_takes_its_place(own_daemon):
-    daemon = own_daemon("[pool]\nsize = 0\nspares = 0\n[runtimes]\nemulation = false\n", start=False)
+    daemon = own_daemon("[pool]\nsize = 0\nspares = 0\n[runtimes]\n", start=False)
     hide = "mount -t tmpfs dev /dev && mknod /dev/null c 1 3"  # In a mount namespace of the test's own.
     for name in ("firecracker", "qemu"):
         script = f"{hide} && exec {HUTCH} setup --runtime {name}"
@@ -66,7 +66,7 @@ def test_without_kvm_a_microvm_is_refused_with_the_reason_and_nothing_takes_its_
 @pytest.mark.slow
 @pytest.mark.microvm_only
 def test_runtimes_run_side_by_side_and_files_go_from_one_to_another(own_daemon):
-    daemon = own_daemon("[pool]\nsize = 1\n[runtimes]\n")
+    daemon = own_daemon("[pool]\nsize = 1\n[runtimes]\nemulation = true\n")
     usual, chosen = Sandbox.create(), Sandbox.create(runtime=runtime.NAME)
     assert [(each.info().runtime, "gVisor" in each.run("dmesg").stdout) for each in (usual, chosen)] == [
         ("gvisor", True),

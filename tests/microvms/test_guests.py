@@ -24,6 +24,7 @@ def test_root_has_a_whole_linux_under_the_agent(sandbox):
     """
     assert sandbox.run(["sh", "-ec", script]).stdout == "hutch-agent\n3\nunder\n"
     assert sandbox.info().runtime == runtime.NAME
+    assert sandbox.run("grep -cwE 'vmx|svm' /proc/cpuinfo").stdout == "0\n"
 
 
 @pytest.mark.sample
@@ -68,16 +69,17 @@ def test_its_disk_and_its_link_have_rates(own_daemon):
         work()
         return time.monotonic() - started
 
-    own_daemon(f'[pool]\nsize = 0\n[runtimes]\ndefault = "{runtime.NAME}"\ndisk_rate = "4M"\nnetwork_rate = "1M"\n')
+    rates = 'disk_rate = "4M"\nnetwork_rate = "1M"'
+    own_daemon(f'[pool]\nsize = 0\n[runtimes]\ndefault = "{runtime.NAME}"\nemulation = true\n{rates}\n')
     sandbox = Sandbox.create()
     assert seconds(lambda: sandbox.run("dd if=/dev/zero of=big bs=1M count=24 oflag=direct")) > 4
     assert seconds(lambda: sandbox.files.write("/dev/shm/in", bytes(6 << 20))) > 4
     assert seconds(lambda: sandbox.files.read("/dev/shm/in")) > 4
 
 
-def test_its_memory_and_its_disk_keep_their_sizes(sandbox):
+def test_its_hardware_keeps_its_size(sandbox):
     snapshot = sandbox.snapshot()
-    for change in ({"memory": "2G"}, {"disk": "20G"}):
+    for change in ({"memory": "2G"}, {"disk": "20G"}, {"cpus": 3}):
         with pytest.raises(ConflictError, match="which a microVM keeps"):
             snapshot.fork(**change)
     with pytest.raises(ConflictError, match="larger than this host"):
@@ -92,6 +94,19 @@ def test_a_renamed_directory_of_the_image_is_among_its_files(sandbox):
     assert sandbox.run(["python3", "-c", "import os; os.rename('/etc/apt', '/srv/apt')"]).exit_code == 0
     (copy,) = sandbox.snapshot(files_only=True).fork()
     assert copy.run("test ! -e /etc/apt && cd /srv/apt && find . -type f | sort | xargs md5sum").stdout == expected
+
+
+def test_forged_neighbours_take_no_place_in_the_hosts_table(daemon, sandbox):
+    program = """
+import socket
+link = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
+for last in range(1, 20):
+    request = bytes.fromhex("0001 0800 0604 0001 020000000006") + bytes([198, 19, 0, last]) + bytes(6)
+    link.sendto(request + socket.inet_aton("198.18.0.5"), ("eth0", 0x806, 0, 0, b"\\xff" * 6))
+"""
+    assert sandbox.run(["python3", "-c", program]).exit_code == 0
+    neighbours = Path(f"/proc/{daemon.manifest_of(sandbox)['instance']['pid']}/net/arp").read_text()
+    assert "198.18.0.6" in neighbours and "198.19.0." not in neighbours
 
 
 def test_a_forged_address_reaches_nothing(daemon, sandbox):

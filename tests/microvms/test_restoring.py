@@ -21,10 +21,11 @@ with open("/dev/shm/drawn", "w", buffering=1) as drawn:
         print(time.time(), os.urandom(8).hex(), file=drawn)
         time.sleep(0.001)
 """
-# It leaves the cgroup that is frozen, and has the only processor from the moment that a restore sets the clock.
+# It has the only processor from the moment that a restore sets the clock, or else from when its cgroup is thawed.
 ON_RESUME = """
 import contextlib, os, sys, time
-open("/sys/fs/cgroup/cgroup.procs", "w").write("0")
+if sys.argv[2] == "wake":
+    open("/sys/fs/cgroup/cgroup.procs", "w").write("0")
 os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(99))
 time.clock_settime(time.CLOCK_REALTIME, time.time() - 60)
 timer = os.timerfd_create(time.CLOCK_REALTIME)
@@ -40,9 +41,9 @@ def files_of(daemon, snapshot):
     return {file.stat().st_ino: file.stat().st_size for file in (daemon.home / "snapshots" / snapshot.id).iterdir()}
 
 
-def paused_with_a_trap(code):
+def paused_with_a_trap(code, moment="wake"):
     sandbox = Sandbox.create(cpus=1)
-    next(sandbox.start(["python3", "-c", ON_RESUME, code]).output())
+    next(sandbox.start(["python3", "-c", ON_RESUME, code, moment]).output())
     sandbox.pause()
     time.sleep(0.1)
     return sandbox
@@ -115,8 +116,9 @@ def test_the_console_of_a_guest_that_panics_on_resume_reaches_the_caller(daemon)
     assert sandbox.info().state == "paused"
 
 
-def test_a_guest_that_hangs_on_resume_costs_one_timeout(daemon):
-    sandbox, before = paused_with_a_trap("open('/sys/class/net/eth0/flags', 'w').write('0')"), daemon.status()
+@pytest.mark.parametrize("moment", ["wake", "claim"])
+def test_a_guest_that_hangs_on_resume_costs_one_timeout(daemon, moment):
+    sandbox, before = paused_with_a_trap("open('/sys/class/net/eth0/flags', 'w').write('0')", moment), daemon.status()
     with pytest.raises(HostError, match="did not answer within 30 s"):
         sandbox.resume()
     assert daemon.status()["fallbacks"] == before["fallbacks"]

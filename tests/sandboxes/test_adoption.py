@@ -98,6 +98,8 @@ def test_crashes_at_any_moment_lose_repeat_and_leak_nothing(daemon):
             for _ in range(8):
                 time.sleep(moments.uniform(0.3, 1) * runtime.PACE)
                 daemon.restart()
+                if runtime.MICROVM:  # Each daemon boots a template first, and no worker could get on without one.
+                    Sandbox.create().destroy()
         finally:
             stop = True
         assert all(worker.result() for worker in workers)

@@ -6,7 +6,17 @@ import pytest
 from support import runtime
 from support.daemon import eventually
 
-from hutch import ConflictError, HostFullError, HutchError, InvalidError, NotFoundError, Pools, Sandbox, Volumes
+from hutch import (
+    ConflictError,
+    HostError,
+    HostFullError,
+    HutchError,
+    InvalidError,
+    NotFoundError,
+    Pools,
+    Sandbox,
+    Volumes,
+)
 
 WRITABLE, READABLE = {"/data": "kept"}, {"/data": "kept:ro"}
 
@@ -146,3 +156,34 @@ def test_the_command_line(daemon):
     assert "use --copy" in daemon.cli("run", "-v", "./mine:/c", "true").stderr
     assert [each["size"] for each in daemon.report("volume", "ls")] == [16 << 20, 32 << 20]
     assert daemon.cli("volume", "rm", "cache").stdout == "cache\n"
+
+
+MAPPING = """
+import mmap, os, sys, time
+with open("/data/mapped", "w+b") as file:
+    file.truncate(4096)
+    mapped = mmap.mmap(file.fileno(), 0, trackfd=False)
+mapped[:4] = b"kept"
+print(flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_what_was_written_to_a_mapping_survives_its_sandbox(daemon, paused):
+    Volumes().create("mapped", "16M")
+    writer = Sandbox.create(volumes={"/data": "mapped"})
+    next(writer.start(["python3", "-c", MAPPING]).output())
+    if paused:
+        writer.pause()
+    writer.destroy()
+    assert Sandbox.create(volumes={"/data": "mapped"}).files.read("/data/mapped")[:4] == b"kept"
+
+
+def test_a_deleted_file_that_is_only_mapped_refuses_a_save(daemon):
+    Volumes().create("mapped", "16M")
+    sandbox = Sandbox.create(volumes={"/data": "mapped"})
+    next(sandbox.start(["python3", "-c", MAPPING]).output())
+    sandbox.files.remove("/data/mapped")
+    with pytest.raises(HostError, match="mapped"):
+        sandbox.snapshot()

@@ -43,7 +43,9 @@ class Daemon:
         if not world:
             config += '\n[network]\ndefault = "none"\nresolvers = ["127.0.0.1:9"]\n'
         if "[runtimes]" not in config:
-            config += f'\n[runtimes]\ndefault = "{runtime.NAME}"\n'
+            config += f'\n[runtimes]\ndefault = "{runtime.NAME}"\nemulation = true\n'
+        if runtime.NAME == "firecracker" and "[setup]" not in config and (own := shutil.which("firecracker")):
+            config += f'\n[setup]\nfirecracker = "{own}"\n'
         self.home = Path(tempfile.mkdtemp(prefix="hutch-", dir=parent or "/var/tmp"))
         (self.home / "hutch.toml").write_text(config)
         self.env = {"PATH": PATH, "HUTCH_HOME": str(self.home), "HUTCH_PORT": "0", "HOST_ONLY": "not for guests"}

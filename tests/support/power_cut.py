@@ -15,6 +15,7 @@ from .tasks import GATE, events, let_go, output, submit, until_output
 HOME = Path("/var/tmp/power-cut")
 SETTINGS = """
 runtimes.default = "firecracker"
+setup.firecracker = "/usr/local/bin/firecracker"
 pool.size = 0
 network = {default = "none", resolvers = ["127.0.0.1:9"]}
 tasks.checkpoint_share = 1

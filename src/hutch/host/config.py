@@ -127,7 +127,7 @@ class Runtimes(Request):
     """The rates are each microVM's, a second."""
 
     default: RuntimeName = "gvisor"
-    emulation: bool = True
+    emulation: bool = False
     disk_rate: _Rate = 512 << 20
     disk_operations: Annotated[int, Field(ge=100)] = 50_000
     network_rate: _Rate = 512 << 20

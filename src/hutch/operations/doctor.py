@@ -129,8 +129,8 @@ class Doctor:
 def _kvm_verdict(fault: str, config: Config) -> str:
     if not fault:
         return "works: a guest booted on it, so firecracker and qemu can be used"
-    qemu = "emulated" if config.runtimes.emulation else "refused"
-    return f"does not work: {fault}. So firecracker is refused, and qemu is {qemu}"
+    qemu = "is emulated" if config.runtimes.emulation else "too, unless `emulation` is on"
+    return f"does not work: {fault}. So firecracker is refused, and qemu {qemu}"
 
 
 def _advice_on(runtime: Installed) -> str | None:

@@ -78,9 +78,10 @@ def open_runtime(name: str, program: Path, build: str, emulated: bool, settings:
 
 def _refuse_without_kvm(name: str, settings: Runtimes, fault: str) -> None:
     if fault and not (name == Qemu.name and settings.emulation):
-        unless = " and `emulation` is off under [runtimes]" * (name == Qemu.name)
-        again = "If that has changed, `hutch doctor` tries again."
-        raise ConflictError(f"The {name} runtime cannot work here, as it needs KVM{unless}: {fault}. {again}")
+        advice = "If that has changed, `hutch doctor` tries again."
+        if name == Qemu.name:
+            advice += " `emulation = true` under [runtimes] lets it run slowly, with no hardware isolation."
+        raise ConflictError(f"The {name} runtime cannot work here, as it needs KVM: {fault}. {advice}")
 
 
 def _kit(name: str, cache: Cache, config: Config) -> tuple[Path, str]:

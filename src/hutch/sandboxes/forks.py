@@ -106,7 +106,8 @@ class Forks:
             async with source.changing:
                 snapshot = await drafts.enter_async_context(self._capture.memory(source, "fork"))
                 origin, info = self._origins.of_snapshot(snapshot), snapshot.info
-                check_fit(origin, info.runtime, request.memory or source.info.memory, request.disk or source.info.disk)
+                memory, disk = request.memory or source.info.memory, request.disk or source.info.disk
+                check_fit(origin, info.runtime, memory, disk, request.cpus)
                 drafts.enter_context(self._snapshots.pinning(info.id, info.parent))
                 moment = stored_snapshots.SnapshotRecord(replace(info, size=0, deleted_at=datetime.now(UTC)), None)
                 async with self._snapshots.writing:

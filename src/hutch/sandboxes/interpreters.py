@@ -78,7 +78,7 @@ class Interpreters:
             return request
         snapshot = self._current(project) or await asyncio.shield(self._prepared(project))
         with contextlib.suppress(ConflictError):
-            check_fit(self._origins.of_snapshot(snapshot), request.runtime, request.memory, request.disk)
+            check_fit(self._origins.of_snapshot(snapshot), request.runtime, request.memory, request.disk, request.cpus)
             if not request.volumes and not any(map(_READ_AT_START.fullmatch, request.env)):
                 return request.model_copy(update={"image": None, "snapshot": SNAPSHOT})
         return request

@@ -26,6 +26,7 @@ from .capacity import Capacity
 from .directory import Directory
 from .ledger import Also, Changes, Ledger, check_replay, fingerprint, from_now
 from .machine import Machine, limits_of
+from .microvms import write_out
 from .origin import Origin, Reach, as_written, check_fit
 from .origins import Origins
 from .pools import Pools
@@ -98,7 +99,7 @@ class Lifecycle:
         runtime = runtime or (origin.snapshot.runtime if origin.snapshot else origin.recipe.kind)
         defaults = limits_of(origin.snapshot) if origin.snapshot else self._workshop.limits
         limits = {name: getattr(request, name) or getattr(defaults, name) for name in Limits.model_fields}
-        check_fit(origin, runtime, limits["memory"], limits["disk"])
+        check_fit(origin, runtime, limits["memory"], limits["disk"], limits["cpus"])
         snapshot = origin.snapshot.id if origin.snapshot else None
         reach = origin.reach or Reach(network=self.access.default)
         return SandboxInfo(
@@ -200,6 +201,8 @@ class Lifecycle:
 
     async def end(self, sandbox: Sandbox, state: State, reason: str, due: Callable[[], bool] = _always) -> None:
         """Unless it is no longer `due` when its turn comes."""
+        if state == "destroyed" and (machine := sandbox.machine) and not sandbox.changing.locked() and due():
+            await write_out(machine.channel, machine.manifest)
         await self._background.finish(self._end(sandbox, state, reason, due))
 
     async def take_back(self, record: stored.SandboxRecord) -> None:

@@ -203,10 +203,11 @@ class Machine:
             # Only now, so that a machine that still answers to its first key still has its first limits.
             self.allotment.apply(limits)
         except (HutchError, OSError) as error:
-            said = "" if self.alive else self.read_console()
-            raise ClaimFailed(
-                f"The sandbox could not be given its identity and limits: {error}\n{said}".strip()
-            ) from error
+            # A microVM's processes thaw during this call, and one that hangs it would do so again.
+            hung = bool(self.manifest.recipe.shape) and isinstance(error.__cause__, TimeoutError)
+            said = self.read_console() if hung or not self.alive else ""
+            message = f"The sandbox could not be given its identity and limits: {error}\n{said}".strip()
+            raise ClaimFailed(message) from (TooSlow(str(error)) if hung else error)
 
     def disk_used(self) -> int:
         return self.instance.disk_used(str(self.manifest.disk_device)) if self.instance else 0

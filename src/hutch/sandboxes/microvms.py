@@ -46,6 +46,13 @@ async def wake(channel: Channel, manifest: Manifest, guest: Guest | None) -> Non
         raise
 
 
+async def write_out(channel: Channel, manifest: Manifest) -> None:
+    """Before a guest is ended, whose kernel may still hold what belongs on a volume."""
+    if manifest.recipe.shape and not all(volume.read_only for volume in manifest.recipe.volumes.values()):
+        with contextlib.suppress(HutchError):
+            await channel.call("write_out", {}, NoneType, urgent=True)
+
+
 class MicroVmAllotment(Allotment):
     """`disk_used` is of the host's disk. The machine is stopped if that grows though the disk is frozen."""
 

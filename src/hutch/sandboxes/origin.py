@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def refuse_second_writer(volumes: Iterable[str], what: str) -> None:
         raise ConflictError(f"{what} would be a second writer of volume {written[0]}. Only read-only ones are shared.")
 
 
-def check_fit(origin: Origin, runtime: str | None, memory: int | None, disk: int | None) -> None:
+def check_fit(origin: Origin, runtime: str | None, memory: int | None, disk: int | None, cpus: float | None) -> None:
     """Raises unless its guest, if it has one, can go on with those. What is None stays as it was."""
     if not (guest := origin.guest):
         return
@@ -102,6 +103,8 @@ def check_fit(origin: Origin, runtime: str | None, memory: int | None, disk: int
     if runtime not in (None, origin.recipe.kind):
         saved = f"The snapshot's memory was saved on {origin.recipe.kind}"
         raise ConflictError(f"{saved}, and cannot run on {runtime}. {advice}")
+    if (shape := origin.recipe.shape) and (cpus or 0) > (most := max(shape.cpus, ceil(guest.limits.cpus))):
+        raise ConflictError(f"The snapshot has processors for {most} cpus, which a microVM keeps. {advice}")
     for what, limit, used, before in (
         ("memory", memory or guest.limits.memory, guest.held, guest.limits.memory),
         ("disk", disk or guest.limits.disk, guest.stored, guest.limits.disk),

@@ -58,7 +58,7 @@ class Rewinds:
 
     async def _rewind(self, sandbox: Sandbox, target: Snapshot, discard: bool, key: str | None) -> None:
         info, origin = sandbox.info, self._origins.of_snapshot(target)
-        check_fit(origin, info.runtime, info.memory, info.disk)
+        check_fit(origin, info.runtime, info.memory, info.disk, None)
         if origin.guest and as_written(origin) != info.volumes:
             raise ConflictError(f"Snapshot {target.label} had other volumes. Create a sandbox from it instead.")
         origin = self._lifecycle.attachments.attach(info.project, origin, info.volumes)

@@ -169,7 +169,7 @@ class Submissions:
                 raise InvalidError("an agent's CLI can be added only to an image. Make one with `hutch snapshot save`")
             if asked.snapshot:
                 origin = sandboxes.origins.of_snapshot(sandboxes.snapshots.find(project, asked.snapshot))
-                check_fit(origin, asked.runtime, asked.memory, asked.disk)
+                check_fit(origin, asked.runtime, asked.memory, asked.disk, asked.cpus)
             else:
                 sandboxes.images.find(project, asked.image or base.NAME)
         names = adapter_for(manifest.agent).secrets(sandboxes.secrets, project, asked)

@@ -23,5 +23,8 @@ class MicroVmAgent(Agent):
     def do_disk_room(self, _: Connection) -> int:
         return (disk := os.statvfs("/")).f_bavail * disk.f_frsize
 
+    def do_write_out(self, _: Connection) -> None:
+        self._kernel.volumes.write_out()
+
     def do_victims(self, _: Connection) -> object:
         return self._kernel.victims()

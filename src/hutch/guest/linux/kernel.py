@@ -114,6 +114,7 @@ class Linux(Kernel):
             if family.is_dir() and "populated 1" in system.read_file(f"{family.path}/cgroup.events"):
                 system.write_file(f"{family.path}/cgroup.freeze", "1")
                 self._frozen.append(family.path)
+        self.volumes.write_out()
         self.volumes.suspend()
 
     def wake(self, now: int, seed: bytes, hub: str) -> None:

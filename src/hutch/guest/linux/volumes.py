@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Iterator
 from glob import iglob
 
 from .. import system
@@ -106,13 +107,22 @@ class Volumes:
 
     def refuse_deleted_files(self) -> None:
         """A server keeps those for as long as it runs, and a restored guest gets another server."""
-        if not self._relays:
-            return
-        for link in iglob("/proc/[0-9]*/fd/*"):
+        for _, path in self._uses("fd/*", "map_files/*", "cwd"):
+            if path != (name := path.removesuffix(" (deleted)")):
+                raise Refusal("conflict", f"a process still uses {name!r:.200}, which was deleted from a volume")
+
+    def write_out(self) -> None:
+        """All writes reach a server at once, but for those to a mapping."""
+        for link in {path: link for link, path in self._uses("map_files/*")}.values():
+            with contextlib.suppress(OSError), open(link, "rb") as mapped:
+                os.fsync(mapped.fileno())
+
+    def _uses(self, *kinds: str) -> Iterator[tuple[str, str]]:
+        """The links in /proc to what processes use of the volumes, each with its path."""
+        for link in (link for kind in kinds if self._relays for link in iglob(f"/proc/[0-9]*/{kind}")):
             with contextlib.suppress(OSError):
-                path, deleted, _ = os.readlink(link).rpartition(" (deleted)")
-                if deleted and path.startswith(tuple(f"{mount}/" for mount in self._relays)):
-                    raise Refusal("conflict", f"a process still uses {path!r:.200}, which was deleted from a volume")
+                if (path := os.readlink(link)).startswith(tuple(f"{mount}/" for mount in self._relays)):
+                    yield link, path
 
     def suspend(self) -> None:
         if not self._suspended:

@@ -18,7 +18,8 @@ from ..interface import version_of
 
 RELEASE = "1.19.0"
 PROGRAMS = FIRECRACKER, JAILER = "firecracker", "jailer"
-_OLDEST = (1, 12)
+# A later diff of 1.12's can lack packets that the guest has not read yet, so that one has to be asked for.
+_OLDEST, _OLDEST_UNASKED = (1, 12), (1, 13)
 # These write a corrupt diff of a guest with over 3 GiB.
 _FAULTY = ("1.14.0", "1.14.1")
 _DOWNLOADED = f"firecracker-{RELEASE}"
@@ -53,7 +54,7 @@ def _owners(setup: Setup) -> Path | None:
     elif not jailer.exists() or _build_of(jailer) != build:
         fault = f"has no {JAILER} of the same version beside it"
     else:
-        return Path(own)
+        return Path(own) if setup.firecracker or version_of(build) >= _OLDEST_UNASKED else None
     if setup.firecracker:
         raise HostError(f"{own} {fault}.")
     return None

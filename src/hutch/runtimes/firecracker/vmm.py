@@ -24,6 +24,8 @@ from .install import FIRECRACKER, JAILER
 _SOCKET, _CHANGES = "api-{}", "changes"
 _ARGUMENTS = f"{KERNEL_ARGUMENTS} reboot=k"
 _RENAMES_TRACKING, _DISCARDS = (1, 13), (1, 17)
+# VMX and SVM. A guest that had them could reach the host's code for nested guests, whose state no snapshot has.
+_NESTING = {"0x1": "0b0xxxxx", "0x80000001": "0b0xx"}
 _START_SECONDS = 30
 _LONGEST_REPLY = 1000
 
@@ -59,8 +61,13 @@ class Firecracker(Vmm):
         drives: dict[str, dict[str, Any]] = {IMAGE: {"is_read_only": True}, disk.NAME: {"is_read_only": False}}
         if version_of(plan.build) >= _DISCARDS:
             drives[disk.NAME]["discard"] = True
+        hidden = [
+            {"leaf": leaf, "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": bits}]}
+            for leaf, bits in _NESTING.items()
+        ]
         await self._await_socket()
         await self._call("PUT", "machine-config", machine)
+        await self._call("PUT", "cpu-config", {"cpuid_modifiers": hidden})
         await self._call("PUT", "boot-source", boot)
         for name, drive in drives.items():
             drive |= {"drive_id": name, "path_on_host": f"/{name}", "is_root_device": False, "rate_limiter": limiter}

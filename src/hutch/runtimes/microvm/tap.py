@@ -27,7 +27,7 @@ table ip hutch {{
     }}
     chain input {{
         type filter hook input priority filter; policy drop;
-        iifname "{tap}" tcp sport < {privileged} accept
+        iifname "{tap}" ip saddr {guest} tcp sport < {privileged} accept
         meta l4proto tcp reject with tcp reset
     }}
 }}
@@ -35,7 +35,11 @@ table ip hutch {{
 # The table of connections is in the host's kernel. The rate above and these times, in seconds, bound a guest's share.
 _BRIEF = ("udp_timeout", "udp_timeout_stream", "tcp_timeout_syn_sent", "tcp_timeout_time_wait", "tcp_timeout_close")
 _TRACKING = {"tcp_be_liberal": 1, "tcp_loose": 0, **dict.fromkeys(_BRIEF, 10)}
-_SETTINGS = {"ipv4/ip_forward": 1} | {f"netfilter/nf_conntrack_{name}": value for name, value in _TRACKING.items()}
+_SETTINGS = {f"netfilter/nf_conntrack_{name}": value for name, value in _TRACKING.items()} | {
+    "ipv4/ip_forward": 1,
+    # The table of neighbours is the host's too, and each forged sender that got an answer would take a place in it.
+    f"ipv4/conf/{NAME}/arp_ignore": 2,
+}
 
 
 def make(link_address: str, owner: int, bytes_per_second: int) -> None:

@@ -60,7 +60,7 @@ class Qemu(Vmm):
                 fds.append(undo.enter_context((jail.root / STATE).open("rb")).fileno())
                 command += ["-incoming", f"fd:{fds[-1]}"]
             command += ["-chardev", f"socket,id=qmp,fd={control.fileno()},server=on,wait=off"]
-            command += ["-mon", "chardev=qmp,mode=control", "-global", "migration.send-configuration=off"]
+            command += ["-qmp", "chardev:qmp", "-global", "migration.send-configuration=off"]
             return jail.run(command, cgroup, console, enter=True, fds=fds)
 
     @staticmethod
@@ -138,7 +138,7 @@ def _devices(plan: Plan) -> list[str]:
         *("-drive", f"id=image,file=/{IMAGE},readonly=on,{drive}", "-device", "virtio-blk-device,drive=image"),
         *("-drive", f"id=disk,file=/{disk.NAME},discard=unmap,werror=report,{drive}"),
         *("-device", "virtio-blk-device,drive=disk"),
-        *("-netdev", f"tap,id=net,ifname={tap.NAME},script=no,downscript=no"),
+        *("-netdev", f"tap,id=net,ifname={tap.NAME},script=,downscript="),
         *("-device", f"virtio-net-device,netdev=net,mac={tap.GUEST_MAC}"),
     ]
 
