@@ -22,6 +22,8 @@ from hutch.runtimes.microvm import initramfs, kernel
 from hutch.runtimes.qemu.install import find_qemu
 from hutch.sandboxes.workshop import Supplies
 
+from .programs import from_conda_forge
+
 ROOT = Path(__file__).parents[2]
 PATIENCE = 30
 _PACKAGES = "iproute2 nftables e2fsprogs xfsprogs erofs-utils kmod git curl procps ca-certificates skopeo tini"
@@ -58,7 +60,12 @@ class EmulatedHost:
     @contextlib.contextmanager
     def running(self, command):
         """Gives the lines that the command prints. At the end of the block, the power is cut."""
-        settings = [f"HUTCH_CACHE={cache_directory()}", f"HUTCH_TEST_PATIENCE={PATIENCE}", "PYTHONUNBUFFERED=1"]
+        settings = [
+            "HUTCH_TEST_OFFLINE=1",
+            f"HUTCH_CACHE={cache_directory()}",
+            f"HUTCH_TEST_PATIENCE={PATIENCE}",
+            "PYTHONUNBUFFERED=1",
+        ]
         words = shlex.join([*settings, f"PYTHONPATH={ROOT}/tests", *map(str, command)])
         second = _SECOND.format(path=programs.PATH, root=shlex.quote(str(ROOT)), command=words, ended=_ENDED)
         files = {"second": second.encode(), "virtio_blk": (self._parts / "virtio_blk").read_bytes()}
@@ -100,6 +107,7 @@ class EmulatedHost:
                 if (name := os.path.basename(member)) in ("firecracker", "jailer"):
                     (tree / "usr/local/bin" / name).write_bytes(wheel.read(member))
                     (tree / "usr/local/bin" / name).chmod(0o755)
+        (tree / "usr/local/bin/node").symlink_to(from_conda_forge("nodejs=26") / "bin/node")
         (home := tree / "var/lib/hutch").mkdir(0o700)
         (home / "hutch.toml").write_text('setup.firecracker = "/usr/local/bin/firecracker"\n')
         cached = [path for path in cache.path.glob("[a-z]*") if not path.name.startswith(("host-", "kvm-"))]
