@@ -8,6 +8,7 @@ from support.disks import small_disk
 from support.world import World
 
 from hutch import Sandbox
+from hutch.sdk.client import PATIENCE_SECONDS, Retries
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
@@ -43,6 +44,18 @@ def no_other_daemon(monkeypatch):
     monkeypatch.delenv("HUTCH_URL", raising=False)
     monkeypatch.delenv("HUTCH_TOKEN", raising=False)
     monkeypatch.setenv("HUTCH_HOME", "/nonexistent")
+
+
+@pytest.fixture(autouse=True)
+def patient_clients(monkeypatch):
+    """An emulated host's daemon takes minutes to stop and start."""
+    if runtime.OFFLINE:
+        usual = Retries.__init__
+        monkeypatch.setattr(
+            Retries,
+            "__init__",
+            lambda self, client, patience=PATIENCE_SECONDS: usual(self, client, patience * runtime.PACE),
+        )
 
 
 @pytest.fixture

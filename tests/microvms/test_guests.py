@@ -89,11 +89,18 @@ def test_its_hardware_keeps_its_size(sandbox):
     assert int(larger.run("grep MemTotal /proc/meminfo").stdout.split()[1]) >= 2 << 20
 
 
-def test_a_renamed_directory_of_the_image_is_among_its_files(sandbox):
+def test_a_user_may_serve_on_port_80(sandbox):
+    program = "import socket; socket.create_server(('', 80))"
+    assert sandbox.run(["python3", "-c", program], user="user").exit_code == 0
+
+
+def test_a_renamed_directory_of_the_image_and_what_lies_under_a_mount_are_among_its_files(sandbox):
+    assert sandbox.run("mkdir m; echo under >m/a; mount -t tmpfs t m; echo over >m/b").exit_code == 0
     expected = sandbox.run("cd /etc/apt; find . -type f | sort | xargs md5sum").stdout
     assert sandbox.run(["python3", "-c", "import os; os.rename('/etc/apt', '/srv/apt')"]).exit_code == 0
     (copy,) = sandbox.snapshot(files_only=True).fork()
     assert copy.run("test ! -e /etc/apt && cd /srv/apt && find . -type f | sort | xargs md5sum").stdout == expected
+    assert copy.run("cat m/*; grep -c $(hostname) /etc/hosts").stdout == "under\n1\n"
 
 
 def test_forged_neighbours_take_no_place_in_the_hosts_table(daemon, sandbox):

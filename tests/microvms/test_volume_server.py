@@ -21,7 +21,7 @@ find . ! -type d -printf '%p %y %m %n %s %u:%g\n' | sort; stat -c %a g
 HOSTILE = """
 import socket, struct, subprocess
 subprocess.run(["umount", "/data"], check=True)
-server = socket.create_connection(("198.18.0.5", 2049), source_address=("", 400))
+server = socket.create_connection(("198.18.0.5", 2049), source_address=("", 9))
 def ask(operation, node, body):
     server.sendall(struct.pack("=IIQQ16x", 40 + len(body), operation, 1, node) + body)
     print(-struct.unpack_from("=Ii", server.recv(1000))[1], end=" ")

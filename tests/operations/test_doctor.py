@@ -12,7 +12,7 @@ def test_a_healthy_host_passes_by_running_a_sandbox(daemon, sandbox):
     before = set(daemon.home.iterdir())
     findings = {finding["check"]: finding for finding in daemon.report("doctor")}
     assert findings["sandbox"]["outcome"] == "ok"
-    assert findings["kvm"]["detail"].startswith(("works: a guest booted", "does not work: "))
+    assert findings["kvm"]["detail"].startswith(("works: a guest booted", "not needed by gvisor"))
     assert "failed" not in {finding["outcome"] for finding in findings.values()}
     assert set(daemon.home.iterdir()) ^ before == set()
 

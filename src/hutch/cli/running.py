@@ -7,7 +7,7 @@ import posixpath
 from ..models.errors import HutchError, InvalidError
 from ..sdk.blocking import Sandbox
 from ..sdk.lease import LEASE_SECONDS
-from .arguments import Parser, creation_options, environment_of, without_separator
+from .arguments import RUNTIMES, Parser, creation_options, environment_of, without_separator
 from .copying import download, local_landing, upload
 from .local_daemon import ensure_daemon
 from .relay import relay
@@ -68,14 +68,18 @@ def exec(parser: Parser, words: list[str]) -> int:
 def shell(parser: Parser, words: list[str]) -> int:
     parser.epilog = "Ctrl-P then Ctrl-Q detaches and leaves the shell running; `hutch attach` goes back to it."
     parser.add_sandbox(optional=True)
+    parser.add_argument("--image", help="of a temporary sandbox; default: base")
+    parser.add_argument("--runtime", choices=RUNTIMES, help="of a temporary sandbox")
     parser.add_process()
     parser.set_defaults(interactive=True, tty=os.isatty(0), timeout=None)
     options = parser.parse_args(words)
+    if options.sandbox is not None and (options.image or options.runtime):
+        parser.error("--image and --runtime are for a temporary sandbox, so name none")
     env = environment_of(options)
     ensure_daemon()
     if options.sandbox is not None:
         return start_and_follow(Sandbox.get(options.sandbox), None, options, env, detachable=True)
-    with Sandbox.create(lease=LEASE_SECONDS) as sandbox:
+    with Sandbox.create(image=options.image, runtime=options.runtime, lease=LEASE_SECONDS) as sandbox:
         return start_and_follow(sandbox, None, options, env, detachable=False)
 
 

@@ -31,9 +31,12 @@ def main() -> int:
     if os.geteuid():
         raise HostError("The daemon runs as root. Use sudo, or set HUTCH_URL and HUTCH_TOKEN to reach one.")
     config = load_config(home)
-    config.runtimes.default = options.runtime or config.runtimes.default
-    supplies = Supplies.gather(cache, config)
-    return serve(home, config, supplies, options.detach) if options.action == "serve" else 0
+    supplies = Supplies.gather(cache, config, options.runtime)
+    if options.action == "serve":
+        return serve(home, config, supplies, options.detach)
+    if options.runtime:
+        print(f"hutch: ready for {supplies.runtime}", file=sys.stderr)
+    return 0
 
 
 try:

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Callable, Iterator
 
 from .framing import CHUNK
-from .system import PRIVATE
+from .system import PRIVATE, mount_points
 
 _BLOCK = 512
 
@@ -25,16 +25,11 @@ def delta(since: int, was_moved: Callable[[str], bool]) -> Iterator[bytes]:
     yield bytes(batch) + bytes(2 * _BLOCK)
 
 
-def _unescaped(field: bytes) -> str:
-    return os.fsdecode(field.decode("unicode_escape").encode("latin-1"))
-
-
 def _entries(since: int, was_moved: Callable[[str], bool]) -> Iterator[bytes]:
     import tarfile  # Not at the top: it would slow every boot.
 
     types = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
-    with open("/proc/self/mounts", "rb") as mounts:
-        foreign = {_unescaped(line.split()[1]) for line in mounts} - {"/"} | {PRIVATE}
+    foreign = {*mount_points(), PRIVATE} - {"/"}
     first_names: dict[tuple[int, int], str] = {}
     pending = [("/", False)]
     while pending:

@@ -21,6 +21,8 @@ _BOOT_ID = f"{RUN}/private/boot_id"
 _OWN_ADDRESS = "127.0.1.1"
 _KERNELS_FILE = 4096  # It claims to be empty.
 _OVERWRITE = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK
+_DETACH = 2
+_mounted = {"/", "/proc"}
 
 
 def boot() -> int:
@@ -74,7 +76,22 @@ def cover(path: str, stand_in: str) -> None:
 
 
 def mount(source: str | None, target: str, kind: str | None, flags: int, options: str | None = None) -> None:
+    _mounted.add(os.path.realpath(target))  # First, as nothing may be serving the new mount yet.
     libc.call("mount", source, target, kind, flags, options)
+
+
+def mount_points() -> list[str]:
+    """Oldest first."""
+    with open("/proc/self/mounts", "rb") as mounts:
+        return [os.fsdecode(line.split()[1].decode("unicode_escape").encode("latin-1")) for line in mounts]
+
+
+def unmount_others() -> None:
+    """Lays bare the files under whatever root has mounted."""
+    for path in reversed(mount_points()):
+        if path not in _mounted:
+            with contextlib.suppress(OSError):  # It is hidden under another.
+                libc.call("umount2", path, _DETACH)
 
 
 def read_file(path: str) -> str:

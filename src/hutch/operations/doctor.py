@@ -88,9 +88,7 @@ class Doctor:
         if self.healthy:
             self._try_kvm(config)
         supplies = None
-        with self._check(
-            "runtime", "Check that the Debian mirror can be reached, or set one under [setup]."
-        ) as finding:
+        with self._check("runtime", "See [runtimes] in hutch.toml, and the mirrors under [setup].") as finding:
             supplies = Supplies.gather(self._cache, config)
             finding.detail, finding.fix = str(supplies.runtime), _advice_on(supplies.runtime)
             finding.outcome = "warning" if finding.fix else "ok"
@@ -100,7 +98,7 @@ class Doctor:
                 finding.detail = await _try_sandbox(scratch, config, supplies)
 
     def _try_kvm(self, config: Config) -> None:
-        with self._check("kvm", "Only microVMs need it. Check that the Debian mirror can be reached.") as finding:
+        with self._check("kvm", "Check that the Debian mirror can be reached.") as finding:
             try:
                 finding.detail = _kvm_verdict(try_kvm(self._cache, config), config)
             except HutchError as error:
@@ -130,7 +128,7 @@ def _kvm_verdict(fault: str, config: Config) -> str:
     if not fault:
         return "works: a guest booted on it, so firecracker and qemu can be used"
     qemu = "is emulated" if config.runtimes.emulation else "too, unless `emulation` is on"
-    return f"does not work: {fault}. So firecracker is refused, and qemu {qemu}"
+    return f"not needed by gvisor, and does not work: {fault}. So firecracker is refused, and qemu {qemu}"
 
 
 def _advice_on(runtime: Installed) -> str | None:

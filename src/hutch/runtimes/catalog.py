@@ -67,7 +67,8 @@ def try_kvm(cache: Cache, config: Config) -> str:
     if kvm.absent():
         return kvm.absent()
     kvm.forget(cache)
-    name = config.runtimes.default if has_own_kernel(config.runtimes.default) else Qemu.name
+    at_hand = config.runtimes.default == Firecracker.name and not must_download(cache, config.setup)
+    name = Firecracker.name if at_hand else Qemu.name
     return kvm.fault(cache, _VMMS[name], _kit(name, cache, config)[0])
 
 
@@ -78,7 +79,9 @@ def open_runtime(name: str, program: Path, build: str, emulated: bool, settings:
 
 def _refuse_without_kvm(name: str, settings: Runtimes, fault: str) -> None:
     if fault and not (name == Qemu.name and settings.emulation):
-        advice = "If that has changed, `hutch doctor` tries again."
+        advice = "If that has changed, `hutch doctor` tries again. The gvisor runtime needs none."
+        if name == settings.default:
+            advice += " It is the `default` under [runtimes] in hutch.toml, so the daemon cannot start."
         if name == Qemu.name:
             advice += " `emulation = true` under [runtimes] lets it run slowly, with no hardware isolation."
         raise ConflictError(f"The {name} runtime cannot work here, as it needs KVM: {fault}. {advice}")

@@ -99,18 +99,18 @@ def check_fit(origin: Origin, runtime: str | None, memory: int | None, disk: int
     """Raises unless its guest, if it has one, can go on with those. What is None stays as it was."""
     if not (guest := origin.guest):
         return
-    advice = "One of files alone (`--files-only`) starts on any runtime, with any limits."
+    advice = "A snapshot from `hutch snapshot create --files-only` starts on any runtime, with any limits."
     if runtime not in (None, origin.recipe.kind):
         saved = f"The snapshot's memory was saved on {origin.recipe.kind}"
         raise ConflictError(f"{saved}, and cannot run on {runtime}. {advice}")
     if (shape := origin.recipe.shape) and (cpus or 0) > (most := max(shape.cpus, ceil(guest.limits.cpus))):
-        raise ConflictError(f"The snapshot has processors for {most} cpus, which a microVM keeps. {advice}")
+        raise ConflictError(f"It has processors for {most} cpus, which a microVM keeps. {advice}")
     for what, limit, used, before in (
         ("memory", memory or guest.limits.memory, guest.held, guest.limits.memory),
         ("disk", disk or guest.limits.disk, guest.stored, guest.limits.disk),
     ):
         if origin.recipe.shape and limit != before:
-            kept = f"The snapshot has {format_size(before)} of {what}, which a microVM keeps"
+            kept = f"It has {format_size(before)} of {what}, which a microVM keeps"
             raise ConflictError(f"{kept}, so it cannot run with {format_size(limit)}. {advice}")
         if limit < min(used, before):
             raise ConflictError(

@@ -14,6 +14,7 @@ from ..host.parts import Parts
 from ..images.agent import agent_archive
 from ..images.base import BaseImage, base_image
 from ..models.errors import HostError
+from ..models.fields import RuntimeName
 from ..network.gateway import Gateway
 from ..network.hub import Hub
 from ..network.settings import egress_settings
@@ -32,10 +33,10 @@ class Supplies:
     agent: bytes
 
     @classmethod
-    def gather(cls, cache: Cache, config: Config) -> Supplies:
+    def gather(cls, cache: Cache, config: Config, runtime_name: RuntimeName | None = None) -> Supplies:
         """Installs, downloads and builds whatever is missing."""
         packages.require(packages.TO_RUN)
-        runtime = install(config.runtimes.default, cache, config)
+        runtime = install(runtime_name or config.runtimes.default, cache, config)
         base = base_image(cache, config.setup)
         return cls(cache, runtime, base, agent_archive(cache, base))
 

@@ -2,6 +2,7 @@
 
 import os
 
+from .. import system
 from ..agent import Agent
 from ..connection import Connection
 from .kernel import Linux
@@ -22,6 +23,10 @@ class MicroVmAgent(Agent):
 
     def do_disk_room(self, _: Connection) -> int:
         return (disk := os.statvfs("/")).f_bavail * disk.f_frsize
+
+    def do_delta(self, connection: Connection, since: int) -> object:
+        system.unmount_others()
+        return super().do_delta(connection, since)
 
     def do_write_out(self, _: Connection) -> None:
         self._kernel.volumes.write_out()

@@ -14,7 +14,7 @@ from .. import system
 from ..family import Family
 from ..kernel import Kernel
 from . import sockets
-from .volumes import Volumes
+from .volumes import PRIVILEGED_PORTS, Volumes
 
 _CGROUPS = "/sys/fs/cgroup"
 _COMMANDS = f"{_CGROUPS}/commands"
@@ -29,6 +29,10 @@ _SETTINGS = {
     "vm/oom_dump_tasks": 0,
     # Programs reserve far more than they use, and a small guest would refuse what a large host allows.
     "vm/overcommit_memory": 1,
+    # As in a container, any user may serve on port 80 or read the kernel's log.
+    "net/ipv4/ip_unprivileged_port_start": PRIVILEGED_PORTS.stop,
+    "kernel/dmesg_restrict": 0,
+    "fs/file-max": 1 << 20,
     "net/ipv4/ping_group_range": "0 2147483647",
     "net/ipv6/conf/eth0/disable_ipv6": 1,
     "fs/inotify/max_user_watches": 1 << 19,

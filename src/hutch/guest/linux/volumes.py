@@ -21,7 +21,7 @@ _REQUEST, _REPLY = struct.Struct("=IIQ"), struct.Struct("=IiQ")
 _UNANSWERED = (2, 36, 42)  # Forgetting and interrupting. The server keeps nothing, and does one thing at a time.
 _READ_ONLY = 1
 # A server takes only connections from these, which only root can use.
-_PRIVILEGED_PORTS = range(1023, 511, -1)
+PRIVILEGED_PORTS = range(1, 20)
 
 
 class _Relay:
@@ -62,10 +62,13 @@ class _Relay:
         return receive(peer, self._buffer)
 
     def _connect(self) -> socket.socket:
-        for port in _PRIVILEGED_PORTS:
+        for port in PRIVILEGED_PORTS:
+            (peer := socket.socket()).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Volumes share one.
             try:
-                peer = socket.create_connection(self._server, source_address=("", port))
+                peer.bind(("", port))
+                peer.connect(self._server)
             except OSError as error:
+                peer.close()
                 if error.errno == errno.EADDRINUSE:
                     continue
                 raise

@@ -65,13 +65,13 @@ def download(releases: str, out: Path) -> None:
     url = f"{releases.rstrip('/')}/v{RELEASE}/firecracker-{edition}.tgz"
     with step(f"downloading Firecracker {RELEASE}"), tempfile.TemporaryFile(dir=out) as archive:
         try:
-            with urllib.request.urlopen(f"{url}.sha256.txt", timeout=_SECONDS) as reply:
+            with urllib.request.urlopen(wanted := f"{url}.sha256.txt", timeout=_SECONDS) as reply:
                 expected = reply.read(64).decode(errors="replace")
-            with urllib.request.urlopen(url, timeout=_SECONDS) as reply:
+            with urllib.request.urlopen(wanted := url, timeout=_SECONDS) as reply:
                 shutil.copyfileobj(reply, archive)
         except OSError as error:
             advice = f"Put `{FIRECRACKER}` and `{JAILER}` in /usr/local/bin, or name a mirror under [setup]."
-            raise HostError(f"Cannot download {url}: {error}. {advice}") from error
+            raise HostError(f"Cannot download {wanted}: {error}. {advice}") from error
         archive.seek(0)
         if hashlib.file_digest(archive, "sha256").hexdigest() != expected:
             raise HostError(f"{url} does not match its published checksum.")

@@ -65,7 +65,7 @@ class MicroVmInstance(ProcessInstance):
         if code is None:
             return f"{self._vmm.title} exited"
         if code == 0:
-            return "its kernel stopped, for a reboot or a panic; `hutch logs` shows its console"
+            return "its kernel stopped, for a reboot, a power-off or a panic; `hutch logs` shows its console"
         if code < 0:
             return f"{self._vmm.title} was ended by signal {-code} ({signal.strsignal(-code)})"
         return f"{self._vmm.title} exited with code {code}"

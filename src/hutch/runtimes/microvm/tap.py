@@ -6,14 +6,13 @@ guest needs no new settings, and one that forges addresses gets nowhere.
 
 from pathlib import Path
 
+from ...guest.linux.volumes import PRIVILEGED_PORTS
 from ...host import programs
 from ...network import hub
 
 NAME, MTU = "tap0", hub.MTU
 GATEWAY_ADDRESS, GUEST_ADDRESS = "198.18.0.5", "198.18.0.6"
 GUEST_MAC, _GATEWAY_MAC = "02:00:00:00:00:06", "02:00:00:00:00:05"
-# The kernel lets only root use ports below this.
-_PRIVILEGED = 1024
 _SMALLEST_BURST = 1 << 20
 _RULES = """
 table ip hutch {{
@@ -51,7 +50,7 @@ def make(link_address: str, owner: int, bytes_per_second: int) -> None:
         f"neighbour add {GUEST_ADDRESS} lladdr {GUEST_MAC} dev {NAME} nud permanent",
     ]
     programs.run("ip", "-batch", "-", input="\n".join(commands))
-    rules = _RULES.format(guest=GUEST_ADDRESS, link=link_address, tap=NAME, privileged=_PRIVILEGED)
+    rules = _RULES.format(guest=GUEST_ADDRESS, link=link_address, tap=NAME, privileged=PRIVILEGED_PORTS.stop)
     programs.run("nft", "--file", "-", input=rules)
     for name, value in _SETTINGS.items():
         Path("/proc/sys/net", name).write_text(str(value))
