@@ -21,6 +21,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.timeout(seconds * runtime.PATIENCE), append=False)
         if (exception := item.get_closest_marker("gvisor_only")) and runtime.MICROVM:
             item.add_marker(pytest.mark.skip(reason=f"see {exception.args[0]!r} in docs/runtimes.md"))
+        if item.get_closest_marker("heavy") and runtime.IN_EMULATED_HOST:
+            item.add_marker(pytest.mark.skip(reason="see 'The emulated host' in docs/runtimes.md"))
         if item.get_closest_marker("microvm_only") and not runtime.MICROVM:
             item.add_marker(pytest.mark.skip(reason="it is about microVMs"))
 
@@ -49,7 +51,7 @@ def no_other_daemon(monkeypatch):
 @pytest.fixture(autouse=True)
 def patient_clients(monkeypatch):
     """An emulated host's daemon takes minutes to stop and start."""
-    if runtime.OFFLINE:
+    if runtime.IN_EMULATED_HOST:
         usual = Retries.__init__
         monkeypatch.setattr(
             Retries,

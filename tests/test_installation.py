@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import runtime
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.skipif(runtime.OFFLINE, reason="it downloads")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.heavy]
 ROOT = Path(__file__).parent.parent
 TOOLS = ROOT / ".uv/bin"
 

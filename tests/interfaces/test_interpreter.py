@@ -27,7 +27,7 @@ from hutch import (
 )
 from hutch.sandboxes.interpreters import PACKAGES
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400), pytest.mark.heavy]
 IMAGE, WARM = "code-interpreter", "code-interpreter-warm"
 MIRRORS = """
 [network.mirrors]

@@ -130,11 +130,12 @@ def test_a_watch(sandbox, disturbing):
 
 
 def test_time_spent_paused_does_not_count_against_a_timeout(sandbox):
+    limit = 1.5 * runtime.PACE
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(sandbox.run, "until [ -e go ]; do sleep .05; done; echo done", timeout=1.5)
-        endless = sandbox.start("sleep 600", timeout=1.5)
+        running = threads.submit(sandbox.run, "until [ -e go ]; do sleep .05; done; echo done", timeout=limit)
+        endless = sandbox.start("sleep 600", timeout=limit)
         eventually(lambda: len(sandbox.processes()) == 2)
-        waiting = threads.submit(endless.wait, 0.5)
+        waiting = threads.submit(endless.wait, limit / 3)
         time.sleep(0.1)
         sandbox.pause()
         with pytest.raises(WaitTimeoutError):
@@ -142,7 +143,7 @@ def test_time_spent_paused_does_not_count_against_a_timeout(sandbox):
         sandbox.resume()
         sandbox.files.write("go", "")
         assert (running.result().stdout, running.result().timed_out) == ("done\n", False)
-    assert endless.wait(5).timed_out
+    assert endless.wait(4 * limit).timed_out
 
 
 def test_a_fork_takes_over_no_call(daemon, sandbox):

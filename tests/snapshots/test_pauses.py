@@ -69,7 +69,7 @@ def test_destroying_a_paused_sandbox_ends_the_calls_that_wait_for_it(daemon, san
 @pytest.mark.timeout(400)
 def test_two_hundred_rounds_keep_every_write(daemon, sandbox):
     start_keeper(sandbox)
-    rounds = 20 if runtime.OFFLINE else 200  # Each takes an emulated host some ten seconds.
+    rounds = 20 if runtime.IN_EMULATED_HOST else 200  # Each takes an emulated host some ten seconds.
     for number in range(rounds):
         remember(sandbox, number)
         if number % 50 == 10:
@@ -142,7 +142,7 @@ def test_connections_that_wait_for_a_full_backlog_are_made_afterwards(sandbox):
     sandbox.pause()
     sandbox.resume()
     process.write("\n")
-    assert process.wait(30).stdout.split() == list("0123")
+    assert process.wait(30 * runtime.PACE).stdout.split() == list("0123")
 
 
 def test_connections_that_have_closed_stall_no_new_ones_afterwards(sandbox):
@@ -156,7 +156,7 @@ def test_connections_that_have_closed_stall_no_new_ones_afterwards(sandbox):
 
 
 def test_a_ttl_that_destroys_does_so_while_paused(daemon):
-    sandbox = Sandbox.create(ttl=0.7)
+    sandbox = Sandbox.create(ttl=0.7 * runtime.PACE)
     sandbox.pause()
     eventually(lambda: sandbox.info().state == "destroyed")
 

@@ -272,10 +272,10 @@ def test_a_create_that_races_a_deletion_keeps_its_lineage_or_is_refused(sandbox)
 def test_a_pool_holds_copies_of_a_snapshot_and_follows_its_name(daemon, sandbox):
     start_keeper(sandbox)
     remember(sandbox, "old")
-    timed = sandbox.start("sleep 60", timeout=2)
+    timed = sandbox.start("sleep 600", timeout=2 * runtime.PACE)
     sandbox.snapshot("ready")
     Pools().set("ready", 2, wait=True)
-    time.sleep(2)
+    time.sleep(2 * runtime.PACE)
     copy = Sandbox.create(snapshot="ready", env={"A": "b"})
     assert copy.last_seen.warm
     assert [each.id for each in copy.processes()] == [each.id for each in sandbox.processes()]

@@ -61,7 +61,7 @@ class EmulatedHost:
     def running(self, command):
         """Gives the lines that the command prints. At the end of the block, the power is cut."""
         settings = [
-            "HUTCH_TEST_OFFLINE=1",
+            "HUTCH_TEST_EMULATED_HOST=1",
             f"HUTCH_CACHE={cache_directory()}",
             f"HUTCH_TEST_PATIENCE={PATIENCE}",
             "PYTHONUNBUFFERED=1",

@@ -6,8 +6,8 @@ NAME = os.environ.get("HUTCH_TEST_RUNTIME", "gvisor")
 MICROVM = NAME != "gvisor"
 # How many times as long the tests wait for anything, since a guest, or the whole host, may be emulated.
 PATIENCE = int(os.environ.get("HUTCH_TEST_PATIENCE", 4 if MICROVM else 1))
-# In the emulated host, which has only what earlier runs have put in the cache.
-OFFLINE = "HUTCH_TEST_OFFLINE" in os.environ
+# That has no network, and only what earlier runs have put in the cache.
+IN_EMULATED_HOST = "HUTCH_TEST_EMULATED_HOST" in os.environ
 # A command by which root ends its own sandbox. Linux lets nothing inside kill PID 1.
 SUICIDE = "echo c >/proc/sysrq-trigger" if MICROVM else "kill -9 1"
 # A file that every snapshot of memory has.

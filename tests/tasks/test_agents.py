@@ -42,6 +42,7 @@ def kind(request, world, daemon):
     return request.param
 
 
+@pytest.mark.heavy
 def test_an_agent(kind, daemon, world):
     """One test for each, since putting its CLI onto an image takes longer than all the rest."""
     model = world.site.model

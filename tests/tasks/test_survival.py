@@ -139,7 +139,9 @@ def test_a_lost_sandbox_and_a_reboot_go_on_from_the_last_checkpoint(daemon):
 
 
 def test_a_pause_that_cannot_be_resumed_is_a_loss_and_a_pause_is_no_hang(daemon_with):
-    daemon = daemon_with("checkpoint_share = 1\ntimeouts = {no_output = 6, health_check = 0.1}")
+    daemon = daemon_with(
+        f"checkpoint_share = 1\ntimeouts = {{no_output = {6 * runtime.PACE}, health_check = {runtime.PACE / 10}}}"
+    )
     damaged = submit(COUNT, lifecycle=OFTEN)
     until_output(damaged, "\n")
     after_a_checkpoint(damaged)
@@ -149,7 +151,7 @@ def test_a_pause_that_cannot_be_resumed_is_a_loss_and_a_pause_is_no_hang(daemon_
     with contextlib.closing(sqlite3.connect(daemon.home / "hutch.db")) as database:
         (saved,) = database.execute("SELECT paused_in FROM sandboxes WHERE id = ?", [sandbox]).fetchone()
     os.truncate(next(daemon.home.glob(f"snapshots/{saved}/**/{runtime.SAVED}")), 10)
-    time.sleep(5)
+    time.sleep(5 * runtime.PACE)
     daemon.start()
     assert "goes on from" in eventually(lambda: events(damaged, "resumed"))[0]
     let_go(quiet)
