@@ -13,8 +13,13 @@ class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.authority = path / "authority.pem"
+        self.alive = path / "alive"
+        self.backlog = path / "backlog"
+        self.certificate = path / "certificate.pem"
+        self.certificate_key = path / "certificate.key"
         self.config = path / "hutch.toml"
         self.database = path / "hutch.db"
+        self.drained = path / "drained"
         self.key = path / "key"
         self.lock = path / "daemon.lock"
         self.log = path / "daemon.log"
@@ -25,6 +30,8 @@ class Home:
         self.preview_port = path / "preview-port"
         self.snapshots = path / "snapshots"
         self.socket = path / "hutch.sock"
+        self.spans = path / "spans"
+        self.supervisor = path / "supervisor"
         self.tasks = path / "tasks"
         self.templates = path / "templates"
         self.workflows = path / "workflows.db"

@@ -20,7 +20,7 @@ def test_every_route_over_tcp_needs_the_token(daemon):
             for method in methods:
                 for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {token}"}):
                     assert client.request(method, path, headers=headers).status_code == (
-                        200 if path == "/healthz" else 401
+                        200 if path in ("/healthz", "/readyz") else 401
                     )
     with pytest.raises(AuthError):
         Sandbox.list(url=url, token="wrong")

@@ -206,22 +206,6 @@ def test_bad_options_are_refused_and_create_nothing(daemon, options, complaint):
     assert Sandbox.list() == []
 
 
-@pytest.mark.soak
-@pytest.mark.gvisor_only("Runtime faults")
-def test_a_runtime_that_keeps_hanging_is_given_a_rest(own_daemon, tmp_path):
-    (hanging := tmp_path / "runsc").write_text(
-        '#!/bin/sh\n[ "$1" = --version ] && exec echo 20990101\nexec sleep 600\n'
-    )
-    hanging.chmod(0o755)
-    daemon = own_daemon(f'[pool]\nsize = 0\nspares = 0\n[setup]\nrunsc = "{hanging}"\n')
-    with ThreadPoolExecutor(3) as threads:
-        replies = list(threads.map(lambda _: daemon.http.post("/sandboxes", json={}, timeout=100), range(3)))
-    assert all("did not finish" in reply.json()["detail"] for reply in replies)
-    reply = daemon.http.post("/sandboxes", json={})
-    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "30")
-    daemon.assert_holds_only_its_pool()
-
-
 @pytest.mark.slow
 @pytest.mark.gvisor_only("Runtime faults")
 def test_a_create_that_fails_leaves_nothing(own_daemon, tmp_path):

@@ -131,8 +131,8 @@ def test_an_expiring_ttl_can_pause_and_then_starts_again(daemon):
 def test_a_ttl_that_ends_again_during_the_pause_still_starts_again(daemon):
     sandbox = Sandbox.create(ttl=0.2, on_expiry="pause")
     eventually(lambda: sandbox.info().state == "paused")
-    sandbox.extend(1)
-    time.sleep(1.1)
+    sandbox.extend(runtime.PACE)
+    time.sleep(1.1 * runtime.PACE)
     assert sandbox.resume().expires_at > datetime.now(UTC)
 
 

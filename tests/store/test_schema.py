@@ -10,7 +10,7 @@ from alembic.operations import Operations
 
 from hutch.models.errors import HostError
 from hutch.store.database import Database
-from hutch.store.migrations.versions import v1_sandboxes, v2_snapshots, v3_access, v4_tasks, v5_annotations
+from hutch.store.migrations.versions import v1_sandboxes, v2_snapshots, v3_access, v4_tasks, v5_annotations, v6_teams
 from hutch.store.sandboxes import on_node
 from hutch.store.schema import metadata
 
@@ -30,6 +30,7 @@ def test_the_schema_suits_postgresql():
         v3_access.upgrade()
         v4_tasks.upgrade()
         v5_annotations.upgrade()
+        v6_teams.upgrade()
     assert "number BIGSERIAL" in script.getvalue()
     assert "(project, name) WHERE state <> 'destroyed'" in script.getvalue()
 

@@ -26,12 +26,12 @@ class Tools:
         return (await self.content(tool, True, **arguments))[0].text
 
 
-def use_tools(daemon, transport, work, mode="auto"):
+def use_tools(daemon, transport, work, mode="auto", token=None):
     async def run():
         async with contextlib.AsyncExitStack() as undo:
             server = StdioServerParameters(command=HUTCH, args=["mcp"], env=daemon.env)
             if transport == "http":
-                headers = {"Authorization": f"Bearer {(daemon.home / 'token').read_text().strip()}"}
+                headers = {"Authorization": f"Bearer {token or (daemon.home / 'token').read_text().strip()}"}
                 http = await undo.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
                 server = streamable_http_client(f"{daemon.status()['url']}/mcp", http_client=http)
             return await work(Tools(await undo.enter_async_context(Client(server, mode=mode))))

@@ -1,5 +1,6 @@
 """The native API: who may call it, its routes, and how each kind of error is answered."""
 
+import asyncio
 import re
 
 from fastapi import FastAPI, Request, Response
@@ -10,39 +11,65 @@ from starlette.types import Scope
 from ..models.errors import AuthError, HutchError, InvalidError, NotFoundError
 from ..models.fields import explain
 from ..operations.status import VERSION
-from ..sandboxes.service import DEFAULT_PROJECT
+from ..operations.tokens import Caller, Tokens
 from ..telemetry.logs import log
-from .door import Door, Headers, Tokens
+from ..telemetry.metrics import ERRORS
+from .dashboard import routes as dashboard
+from .door import Door, Effect, Headers
 from .mcp.route import McpRoute
 from .replies import Json, problem
-from .routes import code, files, images, node, pools, ports, processes, sandboxes, secrets, snapshots, storage, tasks
+from .routes import (
+    code,
+    files,
+    images,
+    node,
+    pools,
+    ports,
+    processes,
+    sandboxes,
+    secrets,
+    snapshots,
+    storage,
+    tasks,
+    team,
+)
 
 _PROBLEM = {
     "description": "An RFC 9457 problem. Its `code` names the kind.",
     "content": {"application/problem+json": {}},
 }
 _MCP = "/mcp"
-_PUBLIC = {"/healthz"}
+_PUBLIC = re.compile(r"/|/healthz|/readyz|/dashboard/.*")
+# Each of MCP's tools says for itself whether it only reads.
+_READS = re.compile(r"(GET|HEAD) .*|POST (/mcp|/api/v1/task-check|/api/v1/dashboard/tickets|/dashboard/sessions)")
+_TRICKLES = re.compile(r"\w+ /api/v1/sandboxes/[^/]+/(lease|ports/\d+|tunnels/[^/]+/\d+|processes/[^/]+/(stdin|size))")
 _UPLOADS = re.compile(r"PUT /api/v1/sandboxes/[^/]+/files/(content|tree)|POST /api/v1/uploads")
-_REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`, with the one in $HUTCH_HOME/token."
+_REFUSED = "The token is {}. Set HUTCH_TOKEN, or send `Authorization: Bearer`. `hutch token create` makes one."
 
 
 class NativeDoor(Door):
-    def __init__(self, project_of: Tokens) -> None:
-        self.app, self._project_of = make_app(), project_of
+    name = "api"
 
-    def identify(self, scope: Scope, headers: Headers) -> str | None:
+    def __init__(self, tokens: Tokens) -> None:
+        self.app, self._tokens = make_app(), tokens
+
+    def identify(self, scope: Scope, headers: Headers) -> Caller | None:
         # Only a Unix socket has no port, and only root can open ours.
         if scope["server"] and scope["server"][1] is None:
-            return DEFAULT_PROJECT
+            return self._tokens.root
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        project = self._project_of(token.strip()) if scheme.lower() == b"bearer" else None
-        if not project and scope["path"] not in _PUBLIC:
-            raise AuthError(_REFUSED.format("wrong" if b"authorization" in headers else "missing"))
-        return project
+        caller = self._tokens.identify(token.strip()) if scheme.lower() == b"bearer" else None
+        if not caller and not _PUBLIC.fullmatch(scope["path"]):
+            raise AuthError(_REFUSED.format("wrong, expired or revoked" if b"authorization" in headers else "missing"))
+        return caller
 
-    def reads_as_it_comes(self, scope: Scope) -> bool:
-        return bool(_UPLOADS.fullmatch(f"{scope['method']} {scope['path']}"))
+    def effect(self, request: str) -> Effect:
+        if _READS.fullmatch(request):
+            return Effect.NONE
+        return Effect.TRICKLE if _TRICKLES.fullmatch(request) else Effect.CHANGE
+
+    def reads_as_it_comes(self, request: str) -> bool:
+        return bool(_UPLOADS.fullmatch(request))
 
     def refusal(self, scope: Scope, error: HutchError) -> Response:
         if scope["path"] == _MCP and not isinstance(error, AuthError):  # Its clients show no other form.
@@ -67,16 +94,19 @@ def make_app() -> FastAPI:
         },
     )
     # Routes are tried in order, so the busiest come first.
-    for module in (processes, sandboxes, files, code, tasks, snapshots, ports, pools, images, secrets, storage):
+    for module in (processes, sandboxes, files, code, tasks, snapshots, ports, pools, images, secrets, storage, team):
         app.include_router(module.router, prefix="/api/v1")
     app.include_router(node.router)
+    app.include_router(dashboard.router)
+    app.state.vendoring = asyncio.Lock()
     app.router.add_route(_MCP, McpRoute(), include_in_schema=False)  # type: ignore[arg-type]
     return app
 
 
 async def _refused(request: Request, error: HutchError) -> Response:
     if error.status >= 500:
-        log.warning("request failed", path=request.scope["path"], error=str(error))
+        log.warning("request failed", path=request.scope["path"], error=str(error), of=request.scope.get("targets"))
+        ERRORS.labels("api", request.scope["endpoint"].__name__, error.code).inc()
     return problem(error)
 
 

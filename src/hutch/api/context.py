@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from typing import Annotated
 from urllib.parse import parse_qs
 
-from fastapi import Header, Query, Request
+from fastapi import Header, Query, Request, params
 from pydantic import TypeAdapter, ValidationError
 from starlette.requests import ClientDisconnect, HTTPConnection
 
+from ..host.cache import Cache
 from ..models.errors import InvalidError, RewoundError
 from ..models.fields import MAX_OFFSET, GuestPath, explain
 from ..models.records import GENERATION
+from ..models.team import Role
+from ..operations.service import Operations
+from ..operations.tokens import Caller
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.service import Sandboxes
 from ..tasks.service import Tasks
@@ -30,6 +34,8 @@ class Node:
 
     sandboxes: Sandboxes
     tasks: Tasks
+    operations: Operations
+    cache: Cache
     url: str | None
     previews: str
     shut_down: Callable[[], None]
@@ -44,12 +50,35 @@ def service(request: HTTPConnection) -> Sandboxes:
     return node(request).sandboxes
 
 
+def caller(request: HTTPConnection) -> Caller:
+    found: Caller = request.scope["caller"]
+    return found
+
+
 def project(request: HTTPConnection) -> str:
-    return str(request.scope["project"])
+    return caller(request).project
+
+
+def acted_on(request: HTTPConnection, *ids: str) -> None:
+    """For the audit log."""
+    request.scope.setdefault("targets", []).extend(ids)
+
+
+def _requiring(role: Role, of_the_host: bool = False) -> params.Depends:
+    async def check(request: Request) -> None:
+        caller(request).require(role, of_the_host)
+
+    return params.Depends(check)
+
+
+USER, ADMIN = _requiring("user"), _requiring("admin")
+OBSERVER, OPERATOR = _requiring("read-only", of_the_host=True), _requiring("admin", of_the_host=True)
 
 
 async def find(request: HTTPConnection, sandbox: str) -> Sandbox:
-    return await service(request).directory.find(project(request), sandbox)
+    found = await service(request).directory.find(project(request), sandbox)
+    acted_on(request, found.info.id)
+    return found
 
 
 async def reach(request: HTTPConnection, reference: str) -> Sandbox:

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import re
 import socket
+import ssl
 import time
 from collections.abc import AsyncIterator, Iterator
 
 from ..models.errors import HutchError
 from ..network.http_relay import Answer, HttpRelay, Request, Response
+from ..network.tls import TlsWire
 from ..sandboxes import ports
 from ..sandboxes.previews import Ticket
 from ..sandboxes.sandbox import Sandbox
@@ -24,12 +26,15 @@ _RETRY_SECONDS = 0.1
 
 
 @contextlib.asynccontextmanager
-async def serving_previews(listener: socket.socket, template: str, sandboxes: Sandboxes) -> AsyncIterator[None]:
+async def serving_previews(
+    listener: socket.socket, template: str, sandboxes: Sandboxes, tls: ssl.SSLContext | None
+) -> AsyncIterator[None]:
     connections: set[asyncio.Task[None]] = set()
 
     async def serve(peer: socket.socket) -> None:
         with contextlib.suppress(OSError, HutchError):
-            async with SocketWire(peer) as client, asyncio.timeout(None) as expiry:
+            async with SocketWire(peer) as plain, asyncio.timeout(None) as expiry:
+                client = await TlsWire(plain, tls).shake_hands() if tls else plain
                 await _PreviewRelay(client, sandboxes, template.partition(":")[0], expiry).run()
 
     async def accept() -> None:

@@ -3,12 +3,10 @@
 import shlex
 
 from ..models.e2b import API_PATH, SANDBOX_PATH, key_for
-from ..models.errors import HostError
-from ..sdk.client import blocking_client
-from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
 from .arguments import Parser
-from .local_daemon import ensure_daemon, local_home
+from .calls import daemon_url
+from .local_daemon import local_home
 from .report import print_json
 
 
@@ -18,11 +16,8 @@ def e2b(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--dotenv", action="store_true", help="print NAME=VALUE lines, for a .env file or Docker")
     parser.add_json()
     options = parser.parse_args(words)
-    ensure_daemon()
-    status = drive(blocking_client(endpoint := Endpoint.find()).call("GET", "/status"))
-    if not (url := endpoint.url or status["url"]):
-        raise HostError("The daemon has no TCP port, as its usual one was taken. Set HUTCH_PORT, and restart it.")
-    token = home.token.read_text().strip() if (home := local_home()) else endpoint.token
+    url = daemon_url()
+    token = home.token.read_text().strip() if (home := local_home()) else Endpoint.find().token
     variables = {
         "E2B_API_KEY": key_for(token),
         "E2B_API_URL": url + API_PATH,

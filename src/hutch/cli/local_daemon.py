@@ -22,9 +22,9 @@ def local_home() -> Home | None:
 
 
 def ensure_daemon() -> None:
-    """Starts the home's daemon if none runs, setting the host up first."""
+    """Starts the home's daemon if none runs and systemd is not about to, setting the host up first."""
     blocking_client(Endpoint.find()).on_waiting = _say_waiting
-    if (home := local_home()) and not home.is_served():
+    if (home := local_home()) and not home.is_served() and not home.supervisor.exists():
         # The daemon must not hold this process's pipes, or whoever reads them would wait for ever.
         started = subprocess.run(_command("serve", "--detach"), stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         if started.returncode:

@@ -13,11 +13,9 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.types import CallToolRequestParams, CallToolResult, ListToolsResult
 
-from ..sdk.client import blocking_client
-from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
 from .arguments import Parser
-from .local_daemon import ensure_daemon
+from .calls import call
 
 _CONNECT_SECONDS = 30
 
@@ -30,8 +28,7 @@ def mcp(parser: Parser, words: list[str]) -> None:
 
 def _reach_the_daemon() -> str:
     """Starts it, or waits out its restart. Returns its version."""
-    ensure_daemon()
-    return str(drive(blocking_client(Endpoint.find()).call("GET", "/status"))["version"])
+    return str(call("GET", "/status")["version"])
 
 
 async def _serve(version: str) -> None:
@@ -53,7 +50,7 @@ async def _serve(version: str) -> None:
 
 @contextlib.asynccontextmanager
 async def _connected(endpoint: Endpoint) -> AsyncIterator[Client]:
-    transport = httpx2.AsyncHTTPTransport(uds=endpoint.socket)
+    transport = httpx2.AsyncHTTPTransport(uds=endpoint.socket, verify=endpoint.tls if endpoint.is_secure else True)
     timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS)  # Each tool has a deadline of its own.
     async with httpx2.AsyncClient(transport=transport, headers=endpoint.headers, timeout=timeout) as http:
         url = f"{endpoint.url or 'http://localhost'}/mcp"

@@ -11,6 +11,7 @@ from ..sdk.client import blocking_client
 from ..sdk.drive import drive
 from ..sdk.endpoint import Endpoint
 from .arguments import RUNTIMES, Parser
+from .calls import call
 from .local_daemon import become, ensure_daemon, local_home
 from .report import print_json, print_record, print_table, warn
 
@@ -36,19 +37,18 @@ def doctor(parser: Parser, words: list[str]) -> None:
 def status(parser: Parser, words: list[str]) -> None:
     parser.add_json()
     options = parser.parse_args(words)
-    ensure_daemon()
-    found = from_json(Status, drive(blocking_client(Endpoint.find()).call("GET", "/status")))
+    found = from_json(Status, call("GET", "/status"))
     print_json(found) if options.json else print_record(found)
 
 
 def gc(parser: Parser, words: list[str]) -> None:
     parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would go")
-    parser.add_argument("-a", "--all", action="store_true", help="every cached build step too, however recent")
+    parser.add_argument("-a", "--all", action="store_true", help="every cached build step and template too")
+    older = "the logs and artifacts of tasks that ended at least this long ago too; their patches stay"
+    parser.add_argument("--tasks-older-than", metavar="DURATION", help=older)
     parser.add_json()
     options = parser.parse_args(words)
-    ensure_daemon()
-    request = {"dry_run": options.dry_run, "all": options.all}
-    reply = drive(blocking_client(Endpoint.find()).call("POST", "/gc", request))
+    reply = call("POST", "/gc", {name: getattr(options, name) for name in ("dry_run", "all", "tasks_older_than")})
     found = [from_json(Collected, each) for each in reply["collected"]]
     if options.json:
         return print_json(found)

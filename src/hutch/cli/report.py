@@ -12,6 +12,7 @@ lazy from ..models.rules import describe_network
 
 OWN_ERROR = 125
 _SIZES = {"memory", "disk", "size", "memory_available", "disk_available", "snapshots_size", "snapshots_quota"}
+_SIZES |= {"memory_total", "disk_total"}
 _DURATIONS = {"ttl", "lease", "idle_pause"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -48,7 +49,7 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_record(record: object, leaving_out: str = "") -> None:
+def print_record(record: object, *leaving_out: str) -> None:
     def readable(name: str, value: object) -> object:
         if isinstance(value, datetime):
             return f"{value.astimezone():%F %T} ({relative(value)})"
@@ -64,7 +65,7 @@ def print_record(record: object, leaving_out: str = "") -> None:
             return ",".join(value)
         return tag_list(value) if isinstance(value, dict) else value
 
-    fields = {name: readable(name, value) for name, value in vars(record).items() if name != leaving_out}
+    fields = {name: readable(name, value) for name, value in vars(record).items() if name not in leaving_out}
     print_table([name.replace("_", " "), value] for name, value in fields.items() if value not in (None, ""))
 
 

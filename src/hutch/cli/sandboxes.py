@@ -67,7 +67,7 @@ def inspect(parser: Parser, words: list[str]) -> None:
     info = Sandbox.get(options.sandbox).last_seen
     if options.json:
         return print_json(info)
-    print_record(info, leaving_out="console")
+    print_record(info, "console")
     if info.console:
         print(f"\nconsole:\n{printable(info.console).rstrip()}")
     return None

@@ -14,7 +14,7 @@ from typing import get_args
 
 from ..models.errors import ConflictError
 from ..models.tasks import PATCH, PROMPT_FILE, READABLE, RESULTS, LogStream, TaskInfo, TaskState
-from ..models.units import format_size
+from ..models.units import format_size, parse_size
 from ..sdk.blocking import Sandbox
 from ..sdk.blocking_task import Task
 from ..sdk.client import blocking_client
@@ -66,11 +66,12 @@ def ls(parser: Parser, words: list[str]) -> None:
     """List tasks, newest first"""
     parser.add_argument("--state", action="append", default=[], choices=get_args(TaskState), metavar="STATE")
     parser.add_argument("--label", action="append", default=[], metavar="KEY=VALUE", help="only those with this")
+    parser.add_argument("-n", "--last", type=int, metavar="N", help="only the newest N")
     parser.add_argument("-q", "--quiet", action="store_true", help="only the ids")
     parser.add_json()
     options = parser.parse_args(words)
     ensure_daemon()
-    found = [each.last_seen for each in Task.list(labels_of(options), state=options.state)]
+    found = [each.last_seen for each in Task.list(labels_of(options), state=options.state, last=options.last)]
     if options.json:
         return print_json(found)
     if options.quiet:
@@ -88,7 +89,9 @@ def get(parser: Parser, words: list[str]) -> None:
     found, options = _find(parser, words)
     if options.json:
         return print_json(found.last_seen)
-    print_record(replace(info := found.last_seen, expires_at=None if info.ended else info.expires_at), "attempts")
+    print_record(
+        replace(info := found.last_seen, expires_at=None if info.ended else info.expires_at), "attempts", "stages"
+    )
     rows = [
         (
             a.number,
@@ -114,10 +117,15 @@ def logs(parser: Parser, words: list[str]) -> None:
     parser.add_argument("--attempt", type=int, metavar="N", help="only this one")
     parser.add_argument("--stream", action="append", choices=get_args(LogStream), help="agent is its own JSON")
     parser.add_argument("--cursor", type=int, default=0, help="start after this one, which --json shows")
+    parser.add_argument(
+        "--tail", type=parse_size, metavar="SIZE", help="start about this far from its end, such as 64K"
+    )
     parser.add_json()
     found, options = _find(parser, words)
     streams = options.stream or READABLE
-    entries = found.logs(options.cursor, follow=options.follow, streams=streams, attempt=options.attempt)
+    entries = found.logs(
+        options.cursor, follow=options.follow, streams=streams, attempt=options.attempt, tail=options.tail
+    )
     if not options.json:
         return Printer(found, labelled=not options.attempt).show(entries, live=options.follow)
     for entry in entries:

@@ -1,14 +1,13 @@
 """Moves the daemon into the background."""
 
 import os
-import sys
 from collections.abc import Callable
 
 from ..home import Home
 from ..host.programs import CLEAN_ENVIRONMENT
+from ..operations.log_files import send_output_to
 
 _READY = b"ready"
-_ROTATE_AT = 64 << 20
 
 
 def detach(home: Home) -> Callable[[], None]:
@@ -25,12 +24,9 @@ def detach(home: Home) -> Callable[[], None]:
     os.environ.update(CLEAN_ENVIRONMENT)
 
     def ready() -> None:
-        if home.log.exists() and home.log.stat().st_size > _ROTATE_AT:
-            home.log.rename(home.log.with_suffix(".log.1"))
-        sys.stderr.flush()
-        with open(os.devnull) as nothing, home.log.open("a") as log:
-            for source, target in ((nothing, 0), (log, 1), (log, 2)):
-                os.dup2(source.fileno(), target)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        send_output_to(home.log)
         with open(writer, "wb") as parent:
             parent.write(_READY)
 

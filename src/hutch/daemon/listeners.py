@@ -4,6 +4,7 @@ import asyncio
 import socket
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from ..home import Home
 from ..host.ports import BACKLOG
@@ -22,6 +23,12 @@ def listen_locally(home: Home) -> socket.socket:
     listener.listen(BACKLOG)
     draft.rename(home.socket)
     return listener
+
+
+class AbortableWebSocket(WebSocketsSansIOProtocol):
+    async def run_asgi(self) -> None:
+        self.scope["abort"] = self.transport.abort  # type: ignore[typeddict-unknown-key]
+        await super().run_asgi()
 
 
 class BoundedHttp(HttpToolsProtocol):

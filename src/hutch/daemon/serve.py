@@ -6,7 +6,6 @@ import fcntl
 import gc
 import os
 import resource
-import secrets
 import signal
 import socket
 import sys
@@ -22,18 +21,17 @@ from ..api.previews import serving_previews
 from ..guest.framing import MAX_PAYLOAD
 from ..home import Home
 from ..host.config import Config
-from ..host.durable import write_durably
 from ..host.ports import BACKLOG, listen_for_previews, listen_on_tcp, url_of
 from ..models.errors import HostError
-from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
+from ..operations.service import Operations
+from ..sandboxes.service import open_sandboxes
 from ..sandboxes.workshop import Supplies
-from ..store import tokens
-from ..store.database import Database
-from ..tasks.service import Tasks
 from ..telemetry import logs
+from . import systemd
 from .detach import detach
-from .listeners import BoundedHttp, listen_locally
+from .listeners import AbortableWebSocket, BoundedHttp, listen_locally
 from .stalls import restart_on_a_stall
+from .tls import Tls, tls_for
 
 _LOCK_SECONDS = 60
 _KEEP_ALIVE_SECONDS = 600
@@ -46,7 +44,8 @@ def serve(home: Home, config: Config, supplies: Supplies, in_background: bool) -
         if in_background:
             return 0
         raise HostError(f"A daemon is already running in {home.path}.")
-    ready = detach(home) if in_background else lambda: None
+    ready = detach(home) if in_background else systemd.say_ready
+    systemd.mark_supervised(home)
     logs.configure()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -76,49 +75,44 @@ async def _run(home: Home, config: Config, supplies: Supplies, ready: Callable[[
         home.socket.unlink(missing_ok=True)  # So that new clients do not wait for a daemon to come back.
         stopping.set()
 
-    tcp = listen_on_tcp(config.server)
-    url = url_of(tcp) if tcp else None
+    began, tcp = time.time(), listen_on_tcp(config.server)
     for_previews = listen_for_previews(config.previews, home.preview_port)
-    previews = (config.previews.url or f"http://*.localhost:{for_previews.getsockname()[1]}").rstrip("/")
+    tls, previews_tls = tls_for(tcp, config.server, config, home), tls_for(for_previews, config.previews, config, home)
+    url = url_of(tcp, _scheme(tls), next(iter(config.server.tls_names), None) if tls else None) if tcp else None
+    previews = config.previews.url or f"{_scheme(previews_tls)}://*.localhost:{for_previews.getsockname()[1]}"
+    if previews_tls and not previews.startswith("https"):
+        raise HostError("Previews are served with TLS beyond loopback, so `url` under [previews] must be https.")
     async with (
         open_sandboxes(home, config, supplies) as sandboxes,
-        serving_previews(for_previews, previews, sandboxes),
-        Tasks(home, sandboxes).running() as tasks,
+        serving_previews(for_previews, previews, sandboxes, previews_tls.context if previews_tls else None),
+        Operations(home, sandboxes).running() as operations,
     ):
-        projects = await _load_tokens(home, sandboxes.database)
-        node = Node(sandboxes, tasks, url, previews, shut_down)
-        app = Gate(node, projects, config.server.requests_per_second)
-        server = _Server(app, stopping)
-        serving = asyncio.create_task(server.serve([listen_locally(home), *([tcp] if tcp else [])]))
+        operations.health.certificate_ends = tls.ends if tls else None
+        node = Node(sandboxes, operations.tasks, operations, supplies.cache, url, previews.rstrip("/"), shut_down)
+        app = Gate(node, config.server.requests_per_second)
+        listeners = [(listen_locally(home), None), *([(tcp, tls)] if tcp else [])]
+        serving = asyncio.gather(*(_Server(app, stopping, secure).serve([each]) for each, secure in listeners))
         restart_on_a_stall(home, config)
         gc.freeze()  # Or each full collection would walk all that was imported, in the middle of some request.
         ready()
-        tasks.go_on()
+        operations.go_on(began)
         logs.log.info("serving", socket=str(home.socket), url=url, pid=os.getpid())
         await serving
     logs.log.info("stopped")
     sys.stderr.flush()
 
 
-async def _load_tokens(home: Home, database: Database) -> dict[str, str]:
-    """Removing the token's file and restarting is how to replace it."""
-    projects = await database.run(tokens.projects_by_digest)
-    if not projects or not home.token.exists():
-        token = f"hutch_{secrets.token_urlsafe(32)}"
-        home.token.unlink(missing_ok=True)
-        await database.run(tokens.replace, DEFAULT_PROJECT, "admin", token.encode())
-        write_durably(home.token, token)
-        projects = await database.run(tokens.projects_by_digest)
-    return projects
+def _scheme(tls: Tls | None) -> str:
+    return "https" if tls else "http"
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, app: Gate, stopping: asyncio.Event) -> None:
+    def __init__(self, app: Gate, stopping: asyncio.Event, tls: Tls | None) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
                 http=BoundedHttp,
-                ws="websockets-sansio",
+                ws=AbortableWebSocket,
                 ws_max_size=MAX_PAYLOAD,
                 ws_per_message_deflate=False,
                 ws_ping_timeout=None,  # A pong waits behind whatever a slow reader has not taken.
@@ -133,6 +127,8 @@ class _Server(uvicorn.Server):
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
+        self.config.load()
+        self.config.ssl = tls.context if tls else None
         self._stopping = stopping
 
     @contextlib.contextmanager

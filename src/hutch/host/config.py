@@ -26,6 +26,7 @@ from ..models.fields import (
     explain,
     matching,
 )
+from ..models.health import Objective
 from ..models.rules import ALL_PORTS, host_name, parse_rule
 from ..models.units import format_size
 
@@ -52,9 +53,29 @@ def _by_name(url: str) -> str:
     return url
 
 
-class Server(Request):
+_Path = Annotated[str, matching("/.*", "must be an absolute path")]
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _OverDefaults(Request):
+    """A table that gives only some keys leaves the others as the field's default has them."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _over_the_defaults(cls, given: object, about: ValidationInfo) -> object:
+        default = cls.model_fields[str(about.field_name)].default
+        return vars(default) | given if isinstance(given, dict) and isinstance(default, Request) else given
+
+
+class Listener(Request):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    tls_certificate: _Path | None = None
+    tls_key: _Path | None = None
+
+
+class Server(Listener):
+    tls_names: list[Annotated[str, matching(r"[a-z0-9.:*-]{1,253}", "must be a name or an address")]] = []
     requests_per_second: Annotated[int, Field(ge=1)] = 5000
     stall_limit: Lifetime = 120.0
 
@@ -71,6 +92,37 @@ class Capacity(Request):
     memory_reserve: Size | None = None
     disk_reserve: Size = 1 << 30
     queue_timeout: Annotated[Duration, Field(le=300)] = 5.0
+
+
+class StorageLevel(Request):
+    """It holds when more than that share of `storage` is used, and less than that is `free`."""
+
+    storage: _Share
+    free: Size
+
+
+class Pressure(_OverDefaults):
+    warning: StorageLevel = StorageLevel(storage=0.8, free=20 << 30)
+    degraded: StorageLevel = StorageLevel(storage=0.9, free=10 << 30)
+    critical: StorageLevel = StorageLevel(storage=0.95, free=5 << 30)
+    large_disk: Size = 40 << 30
+    warning_memory: Size | None = None
+    emergency_memory: Size | None = None
+    emergency_after: Duration = 10.0
+    check_every: Annotated[Lifetime, Field(le=60)] = 5.0
+
+
+class Logs(Request):
+    rotate_at: Size = 64 << 20
+    max_size: Size = 10 << 30
+    keep: Lifetime = 30 * 86400.0
+    keep_audit: Lifetime = 90 * 86400.0
+
+
+class Tracing(Request):
+    endpoint: Annotated[str, AfterValidator(web_url)] | None = None
+    headers: dict[str, str] = {}
+    sample: _Share = 1.0
 
 
 class Pool(Request):
@@ -98,13 +150,11 @@ class Network(Request):
     resolvers: list[Annotated[str, AfterValidator(_address)]] = []
     proxy: Annotated[str, AfterValidator(partial(web_url, login=True, path=False))] | None = None
     no_proxy: list[Annotated[str, AfterValidator(_exception)]] = []
-    ca_files: list[Annotated[str, matching("/.*", "must be an absolute path")]] = []
+    ca_files: list[_Path] = []
     mirrors: dict[Annotated[str, AfterValidator(_by_name)], Annotated[str, AfterValidator(web_url)]] = {}
 
 
-class Previews(Request):
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+class Previews(Listener):
     url: (
         Annotated[str, matching(r"https?://\*(\.[a-z0-9-]+)+(:\d{1,5})?/?", "must be like https://*.example.com")]
         | None
@@ -128,6 +178,9 @@ class Runtimes(Request):
 
     default: RuntimeName = "gvisor"
     emulation: bool = False
+    start_timeout: Lifetime = 60.0
+    circuit_failures: Annotated[int, Field(ge=1)] = 3
+    circuit_wait: Lifetime = 30.0
     disk_rate: _Rate = 512 << 20
     disk_operations: Annotated[int, Field(ge=100)] = 50_000
     network_rate: _Rate = 512 << 20
@@ -158,18 +211,13 @@ class Retry(Request):
     longest: Lifetime
 
 
-class Retries(Request):
+class Retries(_OverDefaults):
     git: Retry = Retry(attempts=3, first=5, longest=60)
     provision: Retry = Retry(attempts=2, first=10, longest=30)
     reach: Retry = Retry(attempts=5, first=2, longest=30)
     artifacts: Retry = Retry(attempts=3, first=5, longest=60)
     storage: Retry = Retry(attempts=2, first=1, longest=5)
     webhook: Retry = Retry(attempts=8, first=5, longest=600)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _over_the_defaults(cls, given: object, about: ValidationInfo) -> object:
-        return vars(cls.model_fields[str(about.field_name)].default) | given if isinstance(given, dict) else given
 
 
 class Retention(Request):
@@ -205,12 +253,16 @@ class Config(Request):
     limits: Limits = Limits()
     runtimes: Runtimes = Runtimes()
     capacity: Capacity = Capacity()
+    pressure: Pressure = Pressure()
+    logs: Logs = Logs()
+    tracing: Tracing = Tracing()
     pool: Pool = Pool()
     snapshots: Snapshots = Snapshots()
     images: Images = Images()
     network: Network = Network()
     previews: Previews = Previews()
     tasks: Tasks = Tasks()
+    slos: dict[Objective, Annotated[float, Field(gt=0, le=1)]] = {}
     setup: Setup = Setup()
 
 

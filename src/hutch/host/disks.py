@@ -5,6 +5,7 @@ when their last user exits. The file system is as large as the host's, and its l
 blocks, which can change in microseconds while it is in use.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -96,3 +97,13 @@ def extents(fd: int) -> Iterator[tuple[int, int]]:
                 raise
             return
         yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
+
+
+def size_of(path: Path) -> int:
+    """The blocks of a file or a tree, which may be changing. A file with several names counts once."""
+    sizes = {}
+    for each in (path, *path.rglob("*")):
+        with contextlib.suppress(FileNotFoundError):
+            status = each.lstat()
+            sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())

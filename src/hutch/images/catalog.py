@@ -68,7 +68,7 @@ class Image(stored.ImageRecord):
 
 
 class Images:
-    """`changed` is awaited whenever a name has come, gone or moved."""
+    """`changed` is awaited whenever a name has come, gone or moved. `check_quota` is for a project's further bytes."""
 
     def __init__(
         self,
@@ -77,8 +77,9 @@ class Images:
         parts: Parts,
         supplied: base.BaseImage,
         disk_spare: Callable[[], int],
+        check_quota: Callable[[str, int], None],
     ) -> None:
-        self.settings, self.parts = settings, parts
+        self.settings, self.parts, self._check_quota = settings, parts, check_quota
         self.changed: list[Callable[[], Awaitable[None]]] = []
         self.interpreter = f"{next((supplied.interpreter / 'lib').glob('python3.*')).name}-{base.RECIPE}"
         with supplied.rootfs.open("rb") as file:  # Each build has another UUID.
@@ -109,6 +110,14 @@ class Images:
         """Newest first."""
         return [*(image.info for image in reversed(self._named.values()) if image.project == project), self._base.info]
 
+    def size(self, project: str) -> int:
+        return self._size(self._named, project)
+
+    @staticmethod
+    def _size(named: dict[tuple[str, str], Image], project: str) -> int:
+        """One with several names counts once."""
+        return sum({image.rootfs: image.info.size for image in named.values() if image.project == project}.values())
+
     def parts_in_use(self) -> set[str]:
         return {name for i in (self._base, *self._named.values()) for name in (i.rootfs, self.current_rootfs(i))}
 
@@ -124,6 +133,9 @@ class Images:
         async def write() -> None:
             with self.parts.holding(rootfs):
                 async with self._writing:
+                    self._check_quota(
+                        project, self._size({**self._named, (project, name): image}, project) - self.size(project)
+                    )
                     await self._database.run(stored.replace, image)
                     self._named.pop((project, name), None)
                     self._named[project, name] = image

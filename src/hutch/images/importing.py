@@ -7,7 +7,7 @@ import ipaddress
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,19 @@ _RETRIES = "--retry-times=3"
 
 
 class Importer:
+    """`admit` raises unless a project may have an image now, from that host if one is named."""
+
     def __init__(
-        self, images: Images, uploads: Uploads, proxy: str | None, no_proxy: list[str], certificates: str
+        self,
+        images: Images,
+        uploads: Uploads,
+        proxy: str | None,
+        no_proxy: list[str],
+        certificates: str,
+        admit: Callable[[str, str | None], Awaitable[None]],
     ) -> None:
         self._proxy_env = {"HTTPS_PROXY": proxy, "HTTP_PROXY": proxy, "NO_PROXY": ",".join(no_proxy)} if proxy else {}
-        self._certificates = certificates
+        self._certificates, self._admit = certificates, admit
         self._images, self._uploads, self._parts = images, uploads, images.parts
 
     async def pull(self, project: str, request: PullImage, report: Report) -> ImageInfo:
@@ -41,6 +49,9 @@ class Importer:
             await report("Installing skopeo\n")
             await asyncio.to_thread(packages.require, _SKOPEO)
         registry, path = split_registry(request.reference)
+        await self._admit(
+            project, None if registry in self._images.settings.insecure_registries else _host_of(registry)
+        )
         remote = f"docker://{registry}/{path}"
         verify = f"tls-verify={str(not self._is_insecure(registry)).lower()}"
         async with self._parts.workspace() as scratch:
@@ -62,6 +73,7 @@ class Importer:
             return await self._convert(project, name, scratch / "layout", source, report)
 
     async def load(self, project: str, request: ImportImage, report: Report) -> ImageInfo:
+        await self._admit(project, None)
         async with self._parts.workspace() as scratch:
             archive = self._uploads.take(project, request.archive, scratch / "archive")
             self._images.check_name(request.name or "")
@@ -92,7 +104,7 @@ class Importer:
 
     def _is_insecure(self, registry: str) -> bool:
         """As in Docker, a registry on loopback needs no TLS."""
-        host = re.sub(r":\d+$", "", registry).strip("[]")
+        host = _host_of(registry)
         with contextlib.suppress(ValueError):
             if ipaddress.ip_address(host).is_loopback:
                 return True
@@ -115,6 +127,10 @@ class Importer:
             why = re.sub(r'(?s).*level=fatal msg="(.*)"', r"\1", str(error)).replace('\\"', '"').replace("\\n", " ")
             why = re.sub(r'^(Error parsing image name "[^"]*"|initializing source \S+): ', "", why)
             raise BuildError(f"Cannot pull {request.reference}: {why.strip():.1000}") from None
+
+
+def _host_of(registry: str) -> str:
+    return re.sub(r":\d+$", "", registry).strip("[]")
 
 
 def _auth_file(credentials: Mapping[str, Credentials]) -> str:

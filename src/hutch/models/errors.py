@@ -25,6 +25,12 @@ class AuthError(HutchError):
     code, status = "unauthorized", 401
 
 
+class ForbiddenError(HutchError):
+    """The token's role does not allow it."""
+
+    code, status = "forbidden", 403
+
+
 class NotFoundError(HutchError, LookupError):
     code, status = "not_found", 404
 
@@ -51,6 +57,10 @@ class RewoundError(ConflictError):
 
 class QuotaError(ConflictError):
     code = "quota"
+
+
+class QuotaInUseError(QuotaError):
+    """It would fit once the project had less."""
 
 
 class UnflushedError(ConflictError):

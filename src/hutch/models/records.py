@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from .health import Level
+
 State = Literal["starting", "running", "paused", "failed", "destroyed"]
-PauseCause = Literal["request", "idle", "ttl", "shutdown"]
+PauseCause = Literal["request", "idle", "ttl", "shutdown", "pressure"]
 SnapshotCause = Literal["request", "restore", "fork", "pause", "checkpoint"]
 # The others go with their sandbox.
 LASTING_CAUSES = ("request", "checkpoint")
@@ -139,9 +141,19 @@ class Preview:
 class Collected:
     """What garbage collection removed, or would."""
 
-    kind: Literal["snapshot", "image", "runtime", "build step"]
+    kind: Literal["snapshot", "image", "runtime", "build step", "template", "task", "log"]
     name: str
     size: int
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`cpus` is how many cores a sandbox has kept busy since the sample before."""
+
+    taken_at: datetime
+    cpus: float
+    memory: int
+    disk: int
 
 
 @dataclass
@@ -221,7 +233,7 @@ class PoolInfo:
 
 @dataclass
 class Status:
-    """`full` is why a new sandbox would have to wait.
+    """`full` is why a new sandbox would have to wait. `pressure` is why the `level` is not normal.
 
     `restores` counts the machines that this daemon has started from saved memory, and `fallbacks` those of them that
     took more than one attempt. `followers_dropped` counts the readers of tasks' logs that it cut off for being slow.
@@ -248,6 +260,13 @@ class Status:
     tasks_queued: int = 0
     tasks_limit: int = 0
     followers_dropped: int = 0
+    level: Level = "normal"
+    pressure: str | None = None
+    drained: bool = False
+    memory_total: int = 0
+    disk_total: int = 0
+    project: str = "default"
+    role: str = "admin"
 
 
 def to_json(value: object) -> bytes:

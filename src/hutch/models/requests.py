@@ -123,10 +123,14 @@ class ShutDown(Request):
 
 
 class CollectGarbage(Request):
-    """With `all`, every cached build step goes, however recently it was used."""
+    """With `all`, every cached build step goes, however recently it was used.
+
+    `tasks_older_than` cuts short the retention of tasks that ended at least so long ago.
+    """
 
     dry_run: bool = False
     all: bool = False
+    tasks_older_than: Annotated[Duration, between(0, YEAR, format_duration)] | None = None
 
 
 class Credentials(Request):

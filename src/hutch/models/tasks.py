@@ -84,11 +84,18 @@ class AttemptInfo:
 
 
 @dataclass
+class Stage:
+    state: TaskState
+    entered_at: datetime
+
+
+@dataclass
 class TaskInfo:
     """`waiting` is what holds it up, and `expires_at` is when its time is up. `failure` is the kind of its `error`.
 
     `attempt` is the one whose result is the task's. `commit` is what it started from, and `pushed` what it pushed.
-    `pruned_at` is when its logs and artifacts were removed, all but its patches.
+    `pruned_at` is when its logs and artifacts were removed, all but its patches. `stages` are the states that it has
+    been in, and `trace` is the id of its trace.
     """
 
     id: str
@@ -117,6 +124,8 @@ class TaskInfo:
     retried_as: str | None = None
     webhook: Literal["due", "delivered", "failed"] | None = None
     pruned_at: datetime | None = None
+    stages: list[Stage] = field(default_factory=list)
+    trace: str | None = None
 
     @property
     def ended(self) -> bool:
@@ -153,4 +162,6 @@ class Artifact:
 
 
 def task_from_json(fields: dict[str, Any]) -> TaskInfo:
-    return from_json(TaskInfo, fields | {"attempts": [from_json(AttemptInfo, each) for each in fields["attempts"]]})
+    attempts = [from_json(AttemptInfo, each) for each in fields["attempts"]]
+    stages = [from_json(Stage, each) for each in fields.get("stages", [])]
+    return from_json(TaskInfo, fields | {"attempts": attempts, "stages": stages})

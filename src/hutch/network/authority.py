@@ -1,8 +1,9 @@
-"""The certificate authority of one installation, which only its sandboxes trust."""
+"""Certificates: those of one installation's authority, which only its sandboxes trust, and the daemon's own."""
 
 import secrets
 import ssl
 from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -14,6 +15,7 @@ from ..host import kernel
 _USES = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
 _USES_OF_AUTHORITIES = ("key_cert_sign", "crl_sign")
 _AUTHORITY_DAYS, _SERVER_DAYS = 30 * 365, 90
+_OWN_DAYS = 820  # macOS accepts no more than 825.
 _KEPT = 1000
 
 
@@ -26,6 +28,25 @@ def new_authority() -> str:
         _certificate(name, name, key, _AUTHORITY_DAYS)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(x509.KeyUsage(**usage), critical=True)
+    )
+    return _pem(key, certificate.sign(key, hashes.SHA256())).decode()
+
+
+def self_signed(names: list[str]) -> str:
+    """A key and a certificate, in PEM, for those names and addresses. It can vouch for no other."""
+
+    def alternative(name: str) -> x509.GeneralName:
+        try:
+            return x509.IPAddress(ip_address(name))
+        except ValueError:
+            return x509.DNSName(name)
+
+    key, subject = ec.generate_private_key(ec.SECP256R1()), _name(f"Hutch {secrets.token_hex(4)}")
+    certificate = (
+        _certificate(subject, subject, key, _OWN_DAYS)
+        .add_extension(x509.SubjectAlternativeName(map(alternative, names)), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
     )
     return _pem(key, certificate.sign(key, hashes.SHA256())).decode()
 

@@ -71,10 +71,10 @@ class Gateway:
         await self.confirm()
         return self._in_flight.pop(address, True)
 
-    async def confirm(self) -> None:
-        """Returns when nothing happens any more against the orders so far."""
+    async def confirm(self) -> bool:
+        """Returns when nothing happens any more against the orders so far: True if the process has said so."""
         if not self._orders:  # The next one starts with all of them.
-            return
+            return False
         confirmed = self._unconfirmed[number := next(self._numbers)] = asyncio.Event()
         self._send("confirm", number=number)
         try:
@@ -85,6 +85,7 @@ class Gateway:
                 self._process.signal(signal.SIGKILL)
         finally:
             del self._unconfirmed[number]
+        return confirmed.is_set()
 
     async def open(self) -> asyncio.StreamReader:
         """Call it once every live sandbox has its grant: the process drops those that it is not told of."""

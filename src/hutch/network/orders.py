@@ -20,8 +20,11 @@ class Settings(TypedDict):
 
 
 class Rules(TypedDict):
+    """If there is an `opening`, a private address has to be named there too."""
+
     allow: list[str]
     deny: list[str]
+    opening: NotRequired[list[str] | None]
     bandwidth: NotRequired[int | None]
 
 
@@ -38,6 +41,7 @@ class Bucket(TypedDict):
     endpoint: str
     region: str
     read_only: bool
+    public_only: bool
     access_key: str | None
     secret_key: str | None
     session_token: str | None

@@ -22,11 +22,12 @@ from ..host.disks import DiskMaker, Quota
 from ..host.ports import listen_on_tcp, url_of
 from ..models.errors import HostError, HutchError
 from ..models.requests import CreateSandbox, StartProcess
+from ..models.team import DEFAULT_PROJECT
 from ..models.units import format_size
 from ..network.hub import Hub
 from ..runtimes.catalog import Installed, try_kvm
 from ..sandboxes import processes
-from ..sandboxes.service import DEFAULT_PROJECT, open_sandboxes
+from ..sandboxes.service import open_sandboxes
 from ..sandboxes.workshop import Supplies
 
 OLDEST_KERNEL = (5, 14)

@@ -74,7 +74,11 @@ def try_kvm(cache: Cache, config: Config) -> str:
 
 def open_runtime(name: str, program: Path, build: str, emulated: bool, settings: Runtimes) -> Runtime:
     """Saved state loads only in the build that wrote it."""
-    return MicroVm(_VMMS[name], program, build, emulated, settings) if has_own_kernel(name) else Gvisor(program, build)
+    return (
+        MicroVm(_VMMS[name], program, build, emulated, settings)
+        if has_own_kernel(name)
+        else Gvisor(program, build, settings.start_timeout)
+    )
 
 
 def _refuse_without_kvm(name: str, settings: Runtimes, fault: str) -> None:

@@ -16,9 +16,9 @@ Saved = dict[str, Any]
 _SECONDS, _SLOWEST_BYTES_PER_SECOND = 60, 5 << 20
 
 
-def time_to_move(size: int) -> float:
+def time_to_move(size: int, at_least: float = _SECONDS) -> float:
     """A deadline for saving or loading that many bytes."""
-    return _SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+    return at_least + size / _SLOWEST_BYTES_PER_SECOND
 
 
 class TooSlow(HostError):

@@ -21,16 +21,24 @@ from ..store.sandboxes import SandboxRecord
 from ..telemetry.logs import log
 from .channel import Arguments
 from .machine import NO_ACCESS, Machine
+from .projects import Projects
 
 _KEYS = {"access_key", "secret_key", "session_token"}
 
 
 class Access:
     def __init__(
-        self, settings: config.Network, gateway: Gateway, secrets: Secrets, keyring: Keyring, database: Database
+        self,
+        settings: config.Network,
+        gateway: Gateway,
+        secrets: Secrets,
+        keyring: Keyring,
+        database: Database,
+        projects: Projects,
     ) -> None:
         self.default = settings.default.applied_to("public")
         self._gateway, self._secrets, self._keyring, self._database = gateway, secrets, keyring, database
+        self._projects = projects
         self._certificates = certificate_of(gateway.settings["authority"]) + gateway.settings["certificates"]
         self._always_relied_on = bool(settings.mirrors or settings.ca_files)
         self._listeners: dict[str, Callable[[str], object]] = {}
@@ -49,7 +57,7 @@ class Access:
             {
                 "sandbox": info.id,
                 "parent": info.forked_from,
-                "rules": _rules(info.network),
+                "rules": self._rules(info.project, info.network),
                 "secrets": [key_of(info.project, name) for name in info.secrets],
                 "buckets": dict(self._buckets(record)),
             },
@@ -69,12 +77,20 @@ class Access:
         return self.for_agent() if self._always_relied_on else NO_ACCESS
 
     @contextlib.contextmanager
-    def granted(self, machine: Machine, network: Network, on_event: Callable[[str], object]) -> Iterator[None]:
+    def granted(
+        self, machine: Machine, project: str, network: Network, on_event: Callable[[str], object]
+    ) -> Iterator[None]:
         """For a machine that is no sandbox's, and so has no events of its own."""
         self._listeners[machine.id] = on_event
         self._gateway.grant(
             machine.manifest.link.guest_address,
-            {"sandbox": machine.id, "parent": None, "rules": _rules(network), "secrets": [], "buckets": {}},
+            {
+                "sandbox": machine.id,
+                "parent": None,
+                "rules": self._rules(project, network),
+                "secrets": [],
+                "buckets": {},
+            },
         )
         try:
             yield
@@ -85,6 +101,10 @@ class Access:
         """What anybody may see of a mount, and its keys."""
         shown = bucket.model_dump(include=Bucket.model_fields.keys() - _KEYS)
         return shown, self._keyring.seal(bucket.model_dump_json(include=_KEYS), _purpose(project, shown))
+
+    def _rules(self, project: str, network: Network) -> orders.Rules:
+        opening = None if self._projects.find(project).private_networks else in_full(self.default)["allow"]
+        return cast(orders.Rules, in_full(network) | {"opening": opening})
 
     def _buckets(self, record: SandboxRecord) -> Iterator[tuple[str, orders.Bucket]]:
         for path, mount in record.info.mounts.items():
@@ -99,6 +119,7 @@ class Access:
                 "endpoint": mount["endpoint"] or f"https://s3.{mount['region']}.amazonaws.com",
                 "region": mount["region"],
                 "read_only": mount["read_only"],
+                "public_only": not self._projects.find(record.info.project).private_networks,
             }
             yield mount_id(path, mount), cast(orders.Bucket, bucket | keys)
 
@@ -119,7 +140,3 @@ def prefix_of(mount: Mapping[str, Any]) -> str:
 
 def _purpose(project: str, mount: Mapping[str, Any]) -> str:
     return f"{project} {mount['endpoint']} {mount['url']}"
-
-
-def _rules(network: Network) -> orders.Rules:
-    return cast(orders.Rules, in_full(network))

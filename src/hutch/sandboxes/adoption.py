@@ -23,20 +23,21 @@ _CHECK_SECONDS = 3
 class Adoption:
     def __init__(self, workshop: Workshop, lifecycle: Lifecycle, pools: Pools, background: Background) -> None:
         self.orphans: set[Machine] = set()
+        self.failures = 0
         self._workshop, self._lifecycle, self._pools, self._background = (workshop, lifecycle, pools, background)
 
     async def run(self, records: list[SandboxRecord]) -> None:
         """`records` are this node's sandboxes that are not destroyed."""
         machines = {}
         for directory in self._workshop.directory.iterdir():
-            with _carrying_on(directory.name):
+            with self._carrying_on(directory.name):
                 if machine := Machine.reopen(self._workshop, directory):
                     machines[machine.id] = machine
                 else:
                     shutil.rmtree(directory)
         for record in records:
             running = record.info.state == "running"
-            with _carrying_on(record.machine):
+            with self._carrying_on(record.machine):
                 await self._lifecycle.adopt(record, machines.pop(record.machine, None) if running else None)
         await asyncio.gather(*(self._reclaim(machine) for machine in machines.values()))
 
@@ -48,7 +49,7 @@ class Adoption:
                 return
             if machine.unused and await self._fit_for_pool(machine) and self._pools.offer(machine):
                 return
-        with _carrying_on(machine.id):
+        with self._carrying_on(machine.id):
             await machine.destroy()
 
     async def _fit_for_pool(self, machine: Machine) -> bool:
@@ -69,11 +70,11 @@ class Adoption:
         self.orphans.remove(machine)
         self._background.start(machine.destroy(), must_finish=True)
 
-
-@contextlib.contextmanager
-def _carrying_on(machine: str) -> Iterator[None]:
-    """One machine's trouble must not keep the daemon from the others. It is left as it is."""
-    try:
-        yield
-    except (HutchError, OSError, ValueError) as error:
-        log.error("cannot adopt or reclaim a machine", machine=machine, error=str(error))
+    @contextlib.contextmanager
+    def _carrying_on(self, machine: str) -> Iterator[None]:
+        """One machine's trouble must not keep the daemon from the others. It is left as it is."""
+        try:
+            yield
+        except (HutchError, OSError, ValueError) as error:
+            self.failures += 1
+            log.error("cannot adopt or reclaim a machine", machine=machine, error=str(error))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,6 +12,7 @@ from ..host.circuit import Circuit
 from ..models.errors import HostError, HostFullError, UnavailableError
 from ..runtimes.interface import TooSlow
 from ..telemetry.logs import log
+from ..telemetry.metrics import ERRORS
 from .access import Access
 from .background import Background
 from .capacity import Capacity
@@ -26,7 +28,6 @@ from .workshop import Workshop
 Bind = Callable[[Machine, float], Awaitable[None]]
 _QUEUE_SECONDS = 60
 _RESTORE_ATTEMPTS = 3
-_TIMEOUTS_IN_A_ROW, _REST_SECONDS = 3, 30
 
 
 class Boots:
@@ -38,8 +39,8 @@ class Boots:
         self.scratch_machines: set[Machine] = set()
         self._workshop, self._capacity, self._spares, self._background = workshop, capacity, spares, background
         self._turns = asyncio.Semaphore(2 * len(os.sched_getaffinity(0)))
-        self._last_start = 0.0
-        self._circuits = defaultdict[str, Circuit](lambda: Circuit(_TIMEOUTS_IN_A_ROW, _REST_SECONDS))
+        self._last_start, self._settings = 0.0, (settings := workshop.runtimes.settings)
+        self._circuits = defaultdict[str, Circuit](lambda: Circuit(settings.circuit_failures, settings.circuit_wait))
 
     async def start(self, project: str, origin: Origin, bind: Bind, background: bool = False) -> Machine:
         """Must not be cancelled. If a spare or a restore fails, it falls back on a machine made from nothing."""
@@ -67,6 +68,7 @@ class Boots:
                     return await bind_or_destroy(machine, bind, CALL_SECONDS)
                 except HostError as error:
                     failures += 1
+                    ERRORS.labels("runtime", "start", type(error.__cause__ or error).__name__).inc()
                     if isinstance(error.__cause__, TooSlow) and not guest:  # A restore may be its snapshot's fault.
                         circuit.failed()
                     if isinstance(error.__cause__, TooSlow) or not (spare or (guest and failures < _RESTORE_ATTEMPTS)):
@@ -97,10 +99,14 @@ class Boots:
         finally:
             await self._background.finish(clear_away())
 
+    def hanging(self) -> list[str]:
+        """The runtimes whose circuits are open."""
+        return [name for name, circuit in self._circuits.items() if circuit.holding]
+
     def _refuse_while_it_hangs(self, circuit: Circuit) -> None:
         if circuit.holding:
             error = UnavailableError("The runtime keeps timing out, so no sandbox is started. Run `hutch doctor`.")
-            error.retry_after = _REST_SECONDS
+            error.retry_after = math.ceil(self._settings.circuit_wait)
             raise error
         circuit.let_through()
 

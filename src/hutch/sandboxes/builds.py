@@ -24,6 +24,7 @@ from ..models.requests import BuildImage, SaveImage, StartProcess
 from ..models.units import format_duration, format_size
 from . import processes
 from .access import Access
+from .admission import Admission
 from .boots import Boots
 from .capacity import Capacity
 from .channel import at_once
@@ -52,10 +53,14 @@ class Builds:
         boots: Boots,
         capacity: Capacity,
         access: Access,
+        admission: Admission,
     ) -> None:
         self.uploads = Uploads(workshop.parts, images.settings.max_size, capacity.disk_spare)
         network = workshop.gateway.settings
-        self.importer = Importer(images, self.uploads, network["proxy"], network["no_proxy"], network["certificates"])
+        self.importer = Importer(
+            images, self.uploads, network["proxy"], network["no_proxy"], network["certificates"], admission.check_image
+        )
+        self._admission = admission
         self._workshop, self._images, self._snapshots, self._capture = workshop, images, snapshots, capture
         self._origins, self._boots, self._capacity, self._access = origins, boots, capacity, access
 
@@ -63,6 +68,7 @@ class Builds:
         self, project: str, request: BuildImage, report: Report, more: Sequence[str] = (), sudoer: str | None = None
     ) -> ImageInfo:
         """The uploads in `more` add to its context. Its steps let the `sudoer` use sudo."""
+        await self._admission.check_image(project, None)
         async with self._workshop.parts.workspace() as scratch:
             ids = filter(None, [request.context, *more])
             context = [self.uploads.take(project, id, scratch / f"context-{id}") for id in ids]
@@ -72,6 +78,7 @@ class Builds:
 
     async def save(self, project: str, request: SaveImage, report: Report) -> ImageInfo:
         """The image has the snapshot's files, and the settings of its image but not its sandbox's variables."""
+        await self._admission.check_image(project, None)
         self._images.check_name(request.name)
         snapshot = self._snapshots.find(project, request.snapshot)
         source, config = f"saved from snapshot {snapshot.label}", Config(**vars(snapshot.contents.recipe.settings))
@@ -103,7 +110,7 @@ class Builds:
             try:
                 if sudoer:
                     await allow_sudo(machine.channel, sudoer)
-                with self._access.granted(machine, network, refusals.append):
+                with self._access.granted(machine, project, network, refusals.append):
                     info = await self._run_command(machine, step, report)
                     await self._access.confirm()
                 if not info.exit_code:

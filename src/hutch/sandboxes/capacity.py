@@ -20,12 +20,14 @@ _MAX_QUEUED = 1000
 
 
 class Capacity:
+    """As a `last_resort`, a save may take half of the disk's reserve, and the memory's."""
+
     def __init__(self, workshop: Workshop, settings: config.Capacity) -> None:
-        self.sandboxes = 0
+        self.sandboxes, self.last_resort = 0, False
         self._promised_memory = self._promised_disk = 0
         self._workshop, self._settings = workshop, settings
         self._queue = asyncio.Lock()
-        self._queued = 0
+        self.queued = 0
         self._freed = asyncio.Event()
 
     def memory(self) -> tuple[int, int]:
@@ -33,6 +35,15 @@ class Capacity:
         total, available = re.findall(rb"Mem(?:Total|Available): +(\d+)", Path("/proc/meminfo").read_bytes())
         host = int(total) << 10, int(available) << 10
         return min([host, *self._workshop.cgroups.memory_room()], key=lambda room: room[1])
+
+    def memory_reserve(self, total: int) -> int:
+        return min(1 << 30, total // 20) if self._settings.memory_reserve is None else self._settings.memory_reserve
+
+    def headroom(self) -> int:
+        """How many more idle sandboxes there is room for."""
+        total, available = self.memory()
+        by_memory = (available - self.memory_reserve(total)) // _BOOT_MEMORY
+        return 0 if self.why_full() else min(self._settings.max_sandboxes - self.sandboxes, by_memory)
 
     def disk_available(self) -> int:
         status = os.statvfs(self._workshop.directory)
@@ -44,8 +55,7 @@ class Capacity:
     def shortage(self, memory: int = 0, disk: int = 0) -> str | None:
         """What there is too little of for one more machine, which starts with that much in use."""
         total, available = self.memory()
-        reserve = min(1 << 30, total // 20) if self._settings.memory_reserve is None else self._settings.memory_reserve
-        if available - self._promised_memory - _BOOT_MEMORY - memory < reserve:
+        if available - self._promised_memory - _BOOT_MEMORY - memory < (reserve := self.memory_reserve(total)):
             return _too_little("memory", available, reserve, memory)
         return self._disk_shortage(disk)
 
@@ -63,17 +73,19 @@ class Capacity:
 
     def promising_to_save(self, memory: int, disk: int) -> contextlib.AbstractContextManager[None]:
         """A save that needs no memory is a way to free some, so it is not refused for the lack of it."""
+        if self.last_resort:
+            return self.promising_disk(disk - self._settings.disk_reserve // 2)
         return self.promising(memory, disk) if memory and not self._disk_shortage(disk) else self.promising_disk(disk)
 
     @contextlib.contextmanager
     def promising_disk(self, size: int) -> Iterator[None]:
         if why := self._disk_shortage(size):
             raise HostFullError(f"The host is full: {why}. Free some with `hutch snapshot rm` or `hutch gc`.")
-        self._promised_disk += size
+        self._promised_disk += max(size, 0)
         try:
             yield
         finally:
-            self._promised_disk -= size
+            self._promised_disk -= max(size, 0)
 
     def why_full(self) -> str | None:
         if self.sandboxes >= self._settings.max_sandboxes:
@@ -82,7 +94,7 @@ class Capacity:
 
     async def admit(self) -> None:
         """Takes a place, to be given back with `release`. Callers wait their turn, briefly."""
-        if self._queued or self.why_full():
+        if self.queued or self.why_full():
             await self._wait_for_room()
         self.sandboxes += 1
 
@@ -97,9 +109,9 @@ class Capacity:
 
     async def _wait_for_room(self) -> None:
         deadline = time.monotonic() + self._settings.queue_timeout
-        if self._queued >= _MAX_QUEUED:
+        if self.queued >= _MAX_QUEUED:
             raise HostFullError(f"The host is full, and {_MAX_QUEUED} requests are already waiting for room.")
-        self._queued += 1
+        self.queued += 1
         try:
             async with self._queue:
                 while why := self.why_full():
@@ -110,7 +122,7 @@ class Capacity:
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(self._freed.wait(), min(left, _RECHECK_SECONDS))
         finally:
-            self._queued -= 1
+            self.queued -= 1
 
 
 def _too_little(what: str, free: int, reserve: int, needed: int) -> str:

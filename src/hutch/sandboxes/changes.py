@@ -1,7 +1,7 @@
 """Changing what a sandbox may reach, in any state but destroyed."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import NoneType
 
 from ..models.errors import NotRunningError
@@ -20,6 +20,15 @@ class AccessChanges:
     async def change(self, sandbox: Sandbox, request: ChangeSandbox, annotations: Mapping[str, object] = {}) -> None:
         """When this returns, connections that the new rules forbid have been cut."""
         await self._background.finish(self._change(sandbox, request, annotations))
+
+    async def annotate(self, sandbox: Sandbox, name: str, value: Callable[[], object]) -> None:
+        """`value` is called when no other change can come between."""
+
+        async def write() -> None:
+            async with sandbox.changing:
+                await self._ledger.record(sandbox, {"annotations": sandbox.record.annotations | {name: value()}}, None)
+
+        await self._background.finish(write())
 
     async def _change(self, sandbox: Sandbox, request: ChangeSandbox, annotations: Mapping[str, object]) -> None:
         info, changes, said = sandbox.info, Changes(), []

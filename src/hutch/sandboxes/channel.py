@@ -48,6 +48,8 @@ class Channel:
 
     def __init__(self, port: Port | None = None) -> None:
         self.last_used = time.monotonic()
+        # From its sandbox's create until the first result.
+        self.unused_since: float | None = None
         self._port = port
         self._lines: set[Line] = set()
         self._wires = 0

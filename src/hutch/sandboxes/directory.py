@@ -74,6 +74,14 @@ class Directory:
         shown = [i for i in reversed(starting.values()) if cursor is None and tags.items() <= i.tags.items()]
         return shown + [info for info in page if info.id not in starting], following
 
-    async def history(self, project: str, reference: str | None, cursor: int, limit: int) -> list[Event]:
+    async def history(
+        self,
+        project: str,
+        reference: str | None,
+        cursor: int | None,
+        limit: int,
+        type: str | None = None,
+        newest_first: bool = False,
+    ) -> list[Event]:
         id = (await self.find(project, reference)).info.id if reference else None
-        return await self._database.run(stored.history, project, id, cursor, limit)
+        return await self._database.run(stored.history, project, id, cursor, limit, type, newest_first)

@@ -67,6 +67,9 @@ class Forks:
             return [record.info for record in earlier]
         for record in earlier:  # A crash cut that attempt short, and all must be of one moment.
             await self._lifecycle.take_back(record)
+        admission = self._lifecycle.admission  # Each fork is checked again, but by then the source has been saved.
+        admission.pressure.check(with_memory=False)
+        admission.projects.check(project, {"sandboxes": request.count})
         self._lifecycle.access.check_secrets(project, request.secrets or [], request.env)
         env, forked_from = request.env, source.info.id if isinstance(source, Sandbox) else None
         async with contextlib.AsyncExitStack() as drafts:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
+from ..host.disks import size_of
 from ..images import base
 from ..images.catalog import STEP, Images
 from ..models.errors import HutchError
@@ -78,10 +79,12 @@ class Garbage:
     async def collect_parts(
         self, dry_run: bool = False, all_steps: bool = False, ignoring: list[Snapshot] | None = None
     ) -> list[Collected]:
+        images = set() if all_steps else self._needed([])
+        found = [Collected("template", state.name, size_of(state)) for state in self._templates.stale(images)]
         if not dry_run:
             await self._spares.keep_only(self._needed([]), self._origins.of_image("", base.NAME).recipe)
             await self._snapshots.announce()
-            await self._templates.keep_only(self._needed([]))
+            await self._templates.keep_only(set() if all_steps else self._needed([]))
         needed, oldest = self._needed(ignoring or []), time.time() - self._images.settings.keep_build_steps
 
         def unwanted(part: Path) -> bool:
@@ -90,7 +93,7 @@ class Garbage:
             return part.name not in needed
 
         parts = list(filter(unwanted, self._workshop.parts.unheld()))
-        found = [Collected(_KINDS.get(p.name.partition("-")[0], "runtime"), p.name, _size(p)) for p in parts]
+        found += [Collected(_KINDS.get(p.name.partition("-")[0], "runtime"), p.name, size_of(p)) for p in parts]
         if parts and not dry_run:
             await self._workshop.parts.remove(parts)
         return found
@@ -117,10 +120,6 @@ class Garbage:
 
     async def _look_again(self) -> None:
         self._news.set()
-
-
-def _size(part: Path) -> int:
-    return sum(path.stat().st_blocks * 512 for path in (part, *part.rglob("*")))
 
 
 def _expired(snapshot: Snapshot) -> bool:

@@ -9,7 +9,7 @@ from ..host.config import Config
 from ..images import base
 from ..images.catalog import Images
 from ..models.code import IMAGE
-from ..models.errors import BuildError, ConflictError
+from ..models.errors import BuildError, ConflictError, QuotaError
 from ..models.requests import BuildImage, CreateSandbox, TakeSnapshot
 from . import code
 from .background import Background
@@ -108,7 +108,8 @@ class Interpreters:
             await self._lifecycle.destroy(sandbox, "the code interpreter's snapshot has been taken")
         await self._snapshots.delete(earlier)
         if not earlier:
-            await self._pools.resize(project, SNAPSHOT, self._pool_size)
+            with contextlib.suppress(QuotaError):
+                await self._pools.resize(project, SNAPSHOT, self._pool_size)
         return self._snapshots[info.id]
 
     async def _build(self, project: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -17,9 +18,11 @@ from ..models.requests import CreateSandbox, NewSandbox
 from ..models.units import format_duration
 from ..store import sandboxes as stored
 from ..store.database import Database
+from ..telemetry import metrics
 from ..telemetry.logs import log
 from . import buckets
 from .access import Access, mount_id
+from .admission import Admission
 from .attachments import Attachments
 from .background import Background
 from .capacity import Capacity
@@ -57,9 +60,10 @@ class Lifecycle:
         capacity: Capacity,
         access: Access,
         attachments: Attachments,
+        admission: Admission,
         background: Background,
     ) -> None:
-        self.closing, self.access, self.attachments = False, access, attachments
+        self.closing, self.access, self.attachments, self.admission = False, access, attachments, admission
         self._workshop, self._database, self._ledger, self._directory = workshop, database, ledger, directory
         self._snapshots, self._origins, self._pools = snapshots, origins, pools
         self._capacity, self._background = capacity, background
@@ -144,6 +148,7 @@ class Lifecycle:
                 raise ConflictError(f"The snapshot has {reach.mounts[path]['url']} mounted at {path}.")
         check_apart([*info.volumes, *info.mounts])
         self.attachments.check_free(info)
+        self.admission.check(record)
         record.env = dict(env) if origin.snapshot else None
         self._directory.add(sandbox := Sandbox(record))
         await sandbox.changing.acquire()
@@ -258,7 +263,8 @@ class Lifecycle:
         try:
             async with contextlib.AsyncExitStack() as undo:
                 undo.callback(self._directory.remove, sandbox)
-                await self._admit(sandbox)
+                with metrics.CREATE.labels("admission").time():
+                    await self._admit(sandbox)
                 undo.callback(self._capacity.release)
                 machine = await self._get_machine(info, origin, partial(self._bind, sandbox, env))
                 undo.push_async_callback(machine.destroy)
@@ -270,6 +276,7 @@ class Lifecycle:
                 machine.mark_used()
             info.state, sandbox.machine = "running", machine
             await sandbox.channel.resume(machine.port)
+            sandbox.channel.unused_since = time.monotonic()
             self._ledger.on_change(sandbox)
         finally:
             sandbox.changing.release()
@@ -277,8 +284,16 @@ class Lifecycle:
     async def _get_machine(
         self, info: SandboxInfo, origin: Origin, bind: Callable[[bool, Machine, float], Awaitable[None]]
     ) -> Machine:
+        began = time.monotonic()
+
+        async def timed_bind(warm: bool, machine: Machine, seconds: float) -> None:
+            metrics.CREATE.labels("machine").observe(time.monotonic() - began)
+            with metrics.CREATE.labels("claim").time():
+                await bind(warm, machine, seconds)
+
         fitted = await self._origins.fitted(origin, info.runtime, limits_of(info))
-        return await self._pools.claim(info.project, fitted, bind)
+        with metrics.by_status(metrics.PROVISION):
+            return await self._pools.claim(info.project, fitted, timed_bind)
 
     async def _admit(self, sandbox: Sandbox) -> None:
         if self.closing:
@@ -318,7 +333,8 @@ class Lifecycle:
         resumed: list[int] | None = None,
     ) -> None:
         self.access.grant(machine, record)
-        await machine.claim(record.info, env, self.access.for_agent(record.info), seconds, resumed)
+        with metrics.by_status(metrics.AGENT_CONNECT):
+            await machine.claim(record.info, env, self.access.for_agent(record.info), seconds, resumed)
 
     async def _change(self, sandbox: Sandbox, changes: Changes, event: tuple[str, str] | None) -> None:
         async with sandbox.changing:

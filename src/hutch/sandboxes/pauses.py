@@ -25,6 +25,7 @@ _REASONS: dict[PauseCause, str] = {
     "idle": "it was idle",
     "ttl": "its time to live ended",
     "shutdown": "the daemon was shut down",
+    "pressure": "the host was about to run out of memory or storage",
 }
 # Nobody asked for these, so nobody should have to undo them.
 _WAKES = ("idle", "shutdown")

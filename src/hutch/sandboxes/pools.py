@@ -14,6 +14,7 @@ from ..models.records import PoolInfo
 from ..store import pools as stored
 from ..store.database import Database
 from ..telemetry.logs import log
+from ..telemetry.metrics import POOL_CLAIMS
 from .access import Access
 from .background import Background
 from .boots import Boots, bind_or_destroy
@@ -21,6 +22,7 @@ from .capacity import Capacity
 from .machine import ClaimFailed, Machine
 from .origin import Origin
 from .origins import SNAPSHOT_MARK, Origins
+from .projects import Projects
 from .rehearsal import rehearse
 from .spares import Spares
 
@@ -77,16 +79,20 @@ class Pools:
         spares: Spares,
         capacity: Capacity,
         access: Access,
+        projects: Projects,
         background: Background,
     ) -> None:
         self._database, self._origins, self._boots, self._spares = database, origins, boots, spares
         self._capacity, self._access, self._background = capacity, access, background
+        self._projects, self._resizing = projects, asyncio.Lock()
+        projects.meters["pool"] = lambda project: sum(pool.size for pool in self.describe(project))
         self.rehearsals: list[Callable[[Origin, Machine], Awaitable[None]]] = []
         self._pools: dict[tuple[str, str], _Pool] = {}
         self._cores = len(os.sched_getaffinity(0))
         self._turns = asyncio.Semaphore(2 * self._cores)
         self._wanted = asyncio.Event()
         self._spares_retry = _Retry()
+        self._holds: set[str] = set()
         self._claims = 0
         self._last_demand = 0.0
 
@@ -101,19 +107,23 @@ class Pools:
         for _ in range(max(self._cores // 2, 1)):
             self._background.start(self._refill())
         async for _ in attempts(2, longest=0.005):
-            if all(pool.ready or pool.error or not pool.size for pool in self._pools.values()):
+            if self._holds or all(pool.ready or pool.error or not pool.size for pool in self._pools.values()):
                 return
 
-    def describe(self, project: str) -> list[PoolInfo]:
-        return [pool.describe() for pool in self._pools.values() if pool.project == project and pool.size]
+    def describe(self, project: str | None) -> list[PoolInfo]:
+        """Without a `project`, those of all."""
+        return [pool.describe() for pool in self._pools.values() if project in (None, pool.project) and pool.size]
 
     async def resize(self, project: str, reference: str, size: int) -> PoolInfo:
         known = [key for key in (reference, SNAPSHOT_MARK + reference) if (project, key) in self._pools and not size]
         key = known[0] if len(known) == 1 else self._origins.pool_key(project, reference)
         await self._origins.prepare_pool(project, key)
-        await self._database.run(stored.set_size, project, key, size)
-        pool = self._pools.setdefault((project, key), _Pool(project, key))
-        pool.size, pool.error, pool.retry = size, None, _Retry()
+        async with self._resizing:
+            pool = self._pools.get((project, key)) or _Pool(project, key)
+            self._projects.check(project, {"pool": size - pool.size})
+            await self._database.run(stored.set_size, project, key, size)
+            pool = self._pools.setdefault((project, key), pool)
+            pool.size, pool.error, pool.retry = size, None, _Retry()
         await self.refresh()
         return pool.describe()
 
@@ -139,14 +149,18 @@ class Pools:
             await self._database.run(stored.remove, pool.project, pool.key)
         await asyncio.shield(asyncio.gather(*surplus))
 
-    async def drain(self) -> None:
-        """Empties the pools until the next start; their sizes stay on record."""
-        self._spares.size = 0
-        surplus = []
-        for pool in self._pools.values():
-            pool.size = 0
-            surplus += [self._discard(_take(pool)) for _ in list(pool.ready)]
+    async def hold(self, why: str) -> None:
+        """Empties the pools, and keeps them so until `release` has been called for each reason."""
+        self._holds.add(why)
+        self._spares.held = True
+        surplus = [self._discard(_take(pool)) for pool in self._pools.values() for _ in list(pool.ready)]
         await asyncio.gather(self._spares.trim(0), *map(asyncio.shield, surplus))
+
+    def release(self, why: str) -> None:
+        if why in self._holds:
+            self._holds.remove(why)
+            self._spares.held = bool(self._holds)
+            self._wanted.set()
 
     def members(self) -> list[Machine]:
         return [machine for pool in self._pools.values() for machine in pool.ready]
@@ -159,7 +173,7 @@ class Pools:
     def offer(self, machine: Machine) -> bool:
         """Adds a machine that was never used, if a pool of its edition has room."""
         pools = self._serving(machine.manifest.project, machine.manifest.edition)
-        if not (pool := next((p for p in pools if len(p.ready) < p.size), None)) or not machine.alive:
+        if not (pool := next((p for p in pools if len(p.ready) < p.size), None)) or not machine.alive or self._holds:
             return False
 
         def died(how: str) -> None:
@@ -191,10 +205,12 @@ class Pools:
                 try:
                     await bind_or_destroy(machine, partial(bind, True), _CHECK_SECONDS)
                     pool.hits += 1
+                    POOL_CLAIMS.labels("hit").inc()
                     return machine
                 except ClaimFailed as error:
                     log.warning("a pool member failed its check", error=str(error))
             pool.misses += 1
+            POOL_CLAIMS.labels("miss").inc()
             return await self._boots.start(project, origin, partial(bind, False))
         finally:
             self._claims -= 1
@@ -222,6 +238,7 @@ class Pools:
                     break
             self._wanted.clear()
             short = [p for p in self._pools.values() if p.origin and len(p.ready) + p.booting < p.size]
+            short *= not self._holds
             work: list[tuple[_Retry, Callable[[], Awaitable[None]]]] = [
                 (pool.retry, partial(self._add_member, pool)) for pool in sorted(short, key=lambda p: len(p.ready))
             ]

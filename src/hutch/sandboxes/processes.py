@@ -1,6 +1,7 @@
 """Processes in a sandbox. The agent owns them; the daemon checks what it says and passes it on."""
 
 import secrets
+import time
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ..host.backoff import attempts
 from ..models.errors import ConflictError, GuestError
 from ..models.records import InputPosition, ProcessInfo
 from ..models.requests import SendSignal, StartProcess, TerminalSize
+from ..telemetry.metrics import CREATE
 from .channel import Arguments, Channel, at_once, parse
 from .sandbox import Sandbox
 
@@ -99,6 +101,9 @@ async def _output(channel: Channel, call: str, arguments: Arguments) -> Output:
                 info = parse(ProcessInfo, payload)
                 if info.exit_code is None and arguments.get("follow", True):
                     raise GuestError("The sandbox's agent ended the output of a process that is still running.")
+                if channel.unused_since and info.exit_code is not None:
+                    CREATE.labels("first_result").observe(time.monotonic() - channel.unused_since)
+                    channel.unused_since = None
                 yield info
             elif kind != Kind.BEAT and len(payload) < OFFSET.size:
                 raise GuestError("The sandbox's agent sent output without an offset.")

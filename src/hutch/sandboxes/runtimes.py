@@ -23,7 +23,7 @@ _MOST_PROCESSORS = 32
 
 class Runtimes:
     def __init__(self, default: Installed, cache: Cache, config: Config, parts: Parts) -> None:
-        self.default = default
+        self.default, self.settings = default, config.runtimes
         self._cache, self._config, self._parts = cache, config, parts
         self._ready: dict[str, Installed] = {default.name: self._adopt(default)}
         self._installing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

@@ -34,6 +34,8 @@ class Sandbox:
         if state == "starting":
             return UnavailableError(f"Sandbox {self.label} is still starting.")
         if state == "paused":
+            if self.info.paused_by == "pressure":
+                return PausedError(f"Sandbox {self.label} is paused until the host has room again.")
             why = " because its time to live ended" if self.info.paused_by == "ttl" else ""
             return PausedError(f"Sandbox {self.label} is paused{why}. Resume it first.")
         what = "has failed" if state == "failed" else "was destroyed"

@@ -14,12 +14,15 @@ from ..host.processes import become_subreaper
 from ..images import base
 from ..images.catalog import Images
 from ..models.requests import CreateSandbox
+from ..models.team import DEFAULT_PROJECT
+from ..models.team_requests import SetProject
 from ..network.hub import Hub
 from ..network.secrets import Secrets
 from ..store import sandboxes as stored
 from ..store.database import Database
 from ..volumes.catalog import Volumes
 from .access import Access
+from .admission import Admission
 from .adoption import Adoption
 from .attachments import Attachments
 from .background import Background
@@ -40,7 +43,9 @@ from .mounts import Mounts
 from .origins import Origins
 from .pauses import Pauses
 from .pools import Pools
+from .pressure import Pressure
 from .previews import Previews
+from .projects import Projects
 from .rewinds import Rewinds
 from .sandbox import Sandbox
 from .snapshots.capture import Capture
@@ -53,7 +58,6 @@ from .terminals import Terminals
 from .usage import Usage
 from .workshop import Supplies, Workshop
 
-DEFAULT_PROJECT = "default"
 _LONGEST_SAVE_SECONDS = 3600
 # Woken all at once, idle sandboxes would starve those that callers are waiting for.
 _GREETING_SECONDS = 0.04
@@ -65,18 +69,29 @@ class Sandboxes:
         self.background = background = Background()
         self.capacity = capacity = Capacity(workshop, config.capacity)
         self.directory = directory = Directory(database)
-        self.images = images = Images(config.images, database, workshop.parts, supplies.base, capacity.disk_spare)
+        self.projects, self.pressure = projects, pressure = Projects(database), Pressure(capacity, config, home.drained)
+        admission = Admission(projects, pressure, directory)
+        self.images = images = Images(
+            config.images,
+            database,
+            workshop.parts,
+            supplies.base,
+            capacity.disk_spare,
+            lambda project, size: projects.check(project, {"images": size}),
+        )
+        projects.meters["images"] = images.size
+        projects.meters["volumes"] = lambda project: sum(each.size for each in self.volumes.of(project))
         self.snapshots = snapshots = Catalog(database, Vault(home.snapshots), workshop.parts, directory, background)
         self.origins = origins = Origins(workshop, images, snapshots)
         self.spares = Spares(workshop, background, config.pool.spares, origins.of_image("", base.NAME).recipe)
         self.keyring = keyring = Keyring(home.key)
         self.secrets = Secrets(database, keyring, workshop.gateway)
-        access = Access(config.network, workshop.gateway, self.secrets, keyring, database)
+        access = Access(config.network, workshop.gateway, self.secrets, keyring, database, projects)
         self.boots = Boots(workshop, capacity, self.spares, access, background)
-        self.volumes = Volumes(home.volumes, database, workshop.node, capacity.promising_disk)
+        self.volumes = Volumes(home.volumes, database, workshop.node, self._admit_volume)
         self.attachments = Attachments(self.volumes, directory, snapshots, background)
         self.previews = Previews(keyring, directory)
-        self.pools = pools = Pools(database, origins, self.boots, self.spares, capacity, access, background)
+        self.pools = pools = Pools(database, origins, self.boots, self.spares, capacity, access, projects, background)
         images.changed.append(pools.refresh)
         snapshots.changed.append(pools.refresh)
 
@@ -93,14 +108,15 @@ class Sandboxes:
             capacity,
             access,
             self.attachments,
+            admission,
             background,
         )
-        self.taking = Taking(config.snapshots, snapshots, capture, ledger, background)
+        self.taking = Taking(config.snapshots, snapshots, capture, ledger, projects, background)
         self.pauses = Pauses(ledger, lifecycle, directory, snapshots, capture, origins, capacity, background)
         self.forks = Forks(database, ledger, lifecycle, snapshots, capture, origins, background)
         undoable = config.snapshots.kept_before_restore
         self.rewinds = Rewinds(undoable, ledger, lifecycle, snapshots, capture, origins, background)
-        self.builds = Builds(workshop, images, snapshots, capture, origins, self.boots, capacity, access)
+        self.builds = Builds(workshop, images, snapshots, capture, origins, self.boots, capacity, access, admission)
         self.interpreters = Interpreters(
             config, images, self.builds, origins, snapshots, self.taking, lifecycle, pools, background
         )
@@ -121,11 +137,24 @@ class Sandboxes:
             project, await self.interpreters.warm_start(project, request), key, annotations
         )
 
+    async def set_project(self, name: str, request: SetProject) -> None:
+        """Connections that the project may no longer have are cut when this returns."""
+
+        async def change() -> None:
+            await self.projects.set(name, request)
+            for sandbox in self.directory:
+                if sandbox.machine and sandbox.info.project == name:
+                    self.lifecycle.access.grant(sandbox.machine, sandbox.record)
+            await self.lifecycle.access.confirm()
+
+        await self.background.finish(change())
+
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Takes over from the last daemon, and leaves every machine running for the next."""
         gateway = self.workshop.gateway
         try:
+            await self.projects.load()
             await self.images.load()
             await self.secrets.load()
             await self.volumes.load()
@@ -138,6 +167,8 @@ class Sandboxes:
             self.background.start(guard_host_disk(self.capacity, self._in_use))
             self.background.start(self.garbage.keep_collecting())
             self.pauses.resume_interrupted()
+            if self.pressure.drained:
+                await self.pools.hold("drained")
             await self.pools.open()
             yield
         finally:
@@ -148,6 +179,11 @@ class Sandboxes:
                 *(m.detach() for m in (*self._in_use(), *self.pools.members(), *self.adoption.orphans))
             )
             gateway.detach() if any(self.workshop.directory.iterdir()) else await gateway.stop()
+
+    def _admit_volume(self, project: str, size: int) -> contextlib.AbstractContextManager[None]:
+        self.pressure.check(size)
+        self.projects.check(project, {"volumes": size})
+        return self.capacity.promising_disk(size)
 
     def _in_use(self) -> list[Machine]:
         return [*(sandbox.machine for sandbox in self.directory if sandbox.machine), *self.boots.scratch_machines]

@@ -15,13 +15,14 @@ class Spares:
 
     def __init__(self, workshop: Workshop, background: Background, size: int, recipe: Recipe) -> None:
         self.ready: list[Machine] = []
-        self.size, self.recipe = size, recipe
+        self.size, self.recipe, self.held = size, recipe, False
         self._workshop, self._background = workshop, background
         self._preparing = 0
 
     @property
     def short(self) -> bool:
-        return not self.recipe.shape and sum(map(self._fits, self.ready)) + self._preparing < self.size
+        wanted = 0 if self.held or self.recipe.shape else self.size
+        return sum(map(self._fits, self.ready)) + self._preparing < wanted
 
     def take(self, recipe: Recipe) -> Machine | None:
         if recipe.shape:  # A microVM has its template instead.
@@ -46,7 +47,7 @@ class Spares:
         if not self._fits(machine):  # Its parts may have been collected meanwhile.
             return await self._discard(machine)
         machine.when_it_exits(died)
-        return await self.trim(self.size)
+        return await self.trim(0 if self.held else self.size)
 
     async def trim(self, size: int) -> None:
         surplus = sorted(self.ready, key=self._fits)[: max(len(self.ready) - size, 0)]

@@ -75,17 +75,21 @@ class Templates:
             if self._all.get(key) is not template:
                 await template.remove_if_unused()
 
-    async def keep_only(self, images: Container[str] | None = None) -> None:
-        """Those of these root file systems that were used last. Machines have their own links to what they need."""
-        newest = sorted(self._all.items(), key=lambda item: -item[1].used_at)
-        stale = [
-            self._all.pop(key)
-            for place, (key, each) in enumerate(newest)
+    def stale(self, images: Container[str] | None) -> list[Path]:
+        """All but those of these root file systems that were used last."""
+        newest = sorted(self._all.values(), key=lambda each: -each.used_at)
+        return [
+            each.state
+            for place, each in enumerate(newest)
             if place >= _MOST
             or time.monotonic() - each.used_at > _IDLE_SECONDS
             or (images is not None and each.recipe.rootfs not in images)
         ]
-        for each in stale:
+
+    async def keep_only(self, images: Container[str] | None = None) -> None:
+        """Machines have their own links to what they need."""
+        stale = self.stale(images)
+        for each in [self._all.pop(key) for key, each in list(self._all.items()) if each.state in stale]:
             await each.remove_if_unused()
 
     async def _make(self, key: str, project: str, origin: Origin) -> None:

@@ -11,21 +11,12 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from ..models.errors import HutchError
+from ..models.records import Sample
 from .background import Background
 from .directory import Directory
 from .sandbox import Sandbox
 
 _EVERY_SECONDS, _KEPT = 5, 720
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """`cpus` is how many cores it has kept busy since the sample before."""
-
-    taken_at: datetime
-    cpus: float
-    memory: int
-    disk: int
 
 
 class _Reading(BaseModel):

@@ -100,8 +100,8 @@ class AsyncTransport:
 
     async def _keep_session(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[aiohttp.ClientSession]:
         """A generator, because a loop closes those when it ends: callers then have nothing to close."""
-        path = self._endpoint.socket
-        connector = aiohttp.UnixConnector(path, limit=0) if path else aiohttp.TCPConnector(limit=0)
+        path, tls = self._endpoint.socket, self._endpoint.tls if self._endpoint.is_secure else True
+        connector = aiohttp.UnixConnector(path, limit=0) if path else aiohttp.TCPConnector(limit=0, ssl=tls)
         async with aiohttp.ClientSession(connector=connector, read_bufsize=CHUNK, auto_decompress=False) as session:
             try:
                 yield session

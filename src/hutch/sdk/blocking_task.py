@@ -51,10 +51,11 @@ class Task:
         labels: Mapping[str, str] | None = None,
         *,
         state: TaskState | Sequence[TaskState] = (),
+        last: int | None = None,
         **connection: Unpack[Connection],
     ) -> builtins.list[Self]:
         """See `AsyncTask.list`."""
-        return [cls(each) for each in drive(_OverBlocking.list(labels, state=state, **connection))]
+        return [cls(each) for each in drive(_OverBlocking.list(labels, state=state, last=last, **connection))]
 
     def retry(self, *, from_checkpoint: bool = False, id: str | None = None) -> Self:
         """See `AsyncTask.retry`."""

@@ -70,7 +70,7 @@ class BlockingTransport:
     """Safe to share between threads, and across a fork."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._socket, self._url = endpoint.socket, urlsplit(endpoint.url)
+        self._endpoint, self._socket, self._url = endpoint, endpoint.socket, urlsplit(endpoint.url)
         self._idle: list[http.client.HTTPConnection] = []
         os.register_at_fork(after_in_child=self._idle.clear)
 
@@ -110,8 +110,10 @@ class BlockingTransport:
             return connection
         if self._socket:
             return _UnixConnection(self._socket)
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        return kind(str(self._url.hostname), self._url.port, timeout=CONNECT_SECONDS)
+        host, port = str(self._url.hostname), self._url.port
+        if self._endpoint.is_secure:
+            return http.client.HTTPSConnection(host, port, timeout=CONNECT_SECONDS, context=self._endpoint.tls)
+        return http.client.HTTPConnection(host, port, timeout=CONNECT_SECONDS)
 
 
 def _send_chunks(connection: http.client.HTTPConnection, body: Iterator[bytes]) -> None:

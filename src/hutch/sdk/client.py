@@ -174,6 +174,8 @@ class Retries:
         endpoint = self._client.endpoint
         if isinstance(error, Interrupted) and not self._daemon_expected():
             hint = "Start one with `hutch serve --detach`." if endpoint.socket else "Check HUTCH_URL."
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                hint = "Set HUTCH_CA_FILE to a copy of its $HUTCH_HOME/certificate.pem, and use a name that it has."
             raise UnreachableError(f"No daemon answers at {endpoint} ({error}). {hint}") from None
         if time.monotonic() - self._since >= self._patience:
             if isinstance(error, Interrupted):

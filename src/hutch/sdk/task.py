@@ -64,11 +64,17 @@ class AsyncTask(Connected):
         labels: Mapping[str, str] | None = None,
         *,
         state: TaskState | Sequence[TaskState] = (),
+        last: int | None = None,
         **connection: Unpack[Connection],
     ) -> Sequence[Self]:
-        """Newest first."""
+        """Newest first: all, or the `last` few, up to 1000."""
         client = cls._connect(connection)
         query = {"label": tag_query(labels), "state": state, "limit": 1000}
+        if last is not None:
+            return [
+                cls(client, each)
+                for each in (await client.call("GET", "/tasks", query=query | {"limit": last}))["tasks"]
+            ]
         return [cls(client, each) for each in await client.pages("/tasks", "tasks", query)]
 
     async def info(self) -> TaskInfo:
@@ -98,12 +104,16 @@ class AsyncTask(Connected):
         follow: bool = True,
         streams: Sequence[LogStream] = READABLE,
         attempt: int | None = None,
+        tail: int | None = None,
     ) -> AsyncGenerator[LogEntry]:
-        """In order, to the task's end unless `follow` is off. It carries on through a restart of the daemon."""
+        """In order, to the task's end unless `follow` is off. It carries on through a restart of the daemon.
+
+        With `tail`, it starts about so many bytes before the end.
+        """
         retries, started = Retries(self._client), defaultdict[object, bytes](bytes)
         while True:
             try:
-                query = {"cursor": cursor, "follow": follow, "stream": streams, "attempt": attempt}
+                query = {"cursor": cursor, "follow": follow, "stream": streams, "attempt": attempt, "tail": tail}
                 async with aclosing(self._client.events(f"{self._path}/logs", query)) as events:
                     async for event in events:
                         retries.reset()

@@ -133,10 +133,25 @@ def page(
     return [_record(row).info for row in rows[:limit]], rows[limit - 1]["number"] if len(rows) > limit else None
 
 
-def history(connection: sa.Connection, project: str, sandbox: str | None, cursor: int, limit: int) -> list[Event]:
-    """Oldest first."""
+def history(
+    connection: sa.Connection,
+    project: str,
+    sandbox: str | None,
+    cursor: int | None,
+    limit: int,
+    type: str | None,
+    newest_first: bool,
+) -> list[Event]:
     query = sa.select(*(events.c[each.name] for each in fields(Event)))
-    query = query.where(events.c.project == project, events.c.id > cursor).order_by(events.c.id).limit(limit)
+    query = (
+        query.where(events.c.project == project)
+        .order_by(events.c.id.desc() if newest_first else events.c.id)
+        .limit(limit)
+    )
+    if cursor is not None:
+        query = query.where(events.c.id < cursor if newest_first else events.c.id > cursor)
+    if type:
+        query = query.where(events.c.type == type)
     if sandbox:
         query = query.where(events.c.sandbox == sandbox)
     return [Event(*row) for row in connection.execute(query)]

@@ -68,6 +68,7 @@ sandboxes = sa.Table(
     sa.Column("annotations", sa.JSON, nullable=False, server_default="{}"),
     sa.Index("sandboxes_id", "id", unique=True),
     sa.Index("sandboxes_idempotency", "project", "idempotency_key", unique=True),
+    sa.Index("sandboxes_project", "project", "number"),
     sa.Index("sandboxes_name", "project", "name"),
     sa.Index(
         "sandboxes_live_name",
@@ -199,6 +200,7 @@ tasks = sa.Table(
     sa.Column("journal", sa.Text, nullable=False),
     sa.Index("tasks_uid", "uid", unique=True),
     sa.Index("tasks_id", "project", "id", unique=True),
+    sa.Index("tasks_project", "project", "number"),
     sa.Index("tasks_name", "project", "name"),
     sa.Index("tasks_state", "project", "state", "number"),
     sa.Index("tasks_settled", "node", "settled"),
@@ -212,5 +214,52 @@ tokens = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("sha256", sa.Text, nullable=False),
     sa.Column("created_at", Instant, nullable=False),
+    sa.Column("role", sa.Text, nullable=False, server_default="admin"),
+    sa.Column("expires_at", Instant),
     sa.Index("tokens_sha256", "sha256", unique=True),
+)
+
+projects = sa.Table(
+    "projects",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("quotas", sa.JSON, nullable=False),
+    sa.Column("private_networks", sa.Boolean, nullable=False),
+    sa.Column("created_at", Instant, nullable=False),
+)
+
+audit = sa.Table(
+    "audit",
+    metadata,
+    sa.Column("id", Serial, primary_key=True),
+    sa.Column("occurred_at", Instant, nullable=False),
+    sa.Column("project", sa.Text, nullable=False),
+    sa.Column("token", sa.Text),
+    sa.Column("address", sa.Text),
+    sa.Column("interface", sa.Text, nullable=False),
+    sa.Column("action", sa.Text, nullable=False),
+    sa.Column("path", sa.Text, nullable=False),
+    sa.Column("targets", sa.JSON, nullable=False),
+    sa.Column("status", sa.Integer, nullable=False),
+    sa.Index("audit_project", "project", "id"),
+    sa.Index("audit_time", "occurred_at"),
+)
+
+# `period` is the start of five minutes, in Unix time.
+tallies = sa.Table(
+    "tallies",
+    metadata,
+    sa.Column("objective", sa.Text, primary_key=True),
+    sa.Column("period", sa.BigInteger, primary_key=True),
+    sa.Column("node", sa.Text, primary_key=True),
+    sa.Column("good", sa.Double, nullable=False),
+    sa.Column("bad", sa.Double, nullable=False),
+)
+
+# `delivered` is the stamp of the last entry that came from a node's backlog.
+backlogs = sa.Table(
+    "backlogs",
+    metadata,
+    sa.Column("node", sa.Text, primary_key=True),
+    sa.Column("delivered", sa.BigInteger, nullable=False),
 )

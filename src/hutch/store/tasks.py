@@ -61,8 +61,10 @@ def unsettled(connection: sa.Connection, node: str) -> list[TaskRecord]:
     return _records(connection, tasks.select().where(tasks.c.node == node, ~tasks.c.settled).order_by(tasks.c.number))
 
 
-def due_for_pruning(connection: sa.Connection, node: str, now: datetime) -> list[TaskRecord]:
-    return _records(connection, tasks.select().where(tasks.c.node == node, tasks.c.prune_at <= now).limit(100))
+def due_for_pruning(connection: sa.Connection, node: str, now: datetime, after: str = "") -> list[TaskRecord]:
+    """The next few whose uids come `after` that. Adding to the uid keeps its index from being chosen."""
+    due = tasks.select().where(tasks.c.node == node, tasks.c.prune_at <= now, tasks.c.uid + "" > after)
+    return _records(connection, due.order_by(tasks.c.uid + "").limit(100))
 
 
 def next_pruning(connection: sa.Connection, node: str) -> datetime | None:
@@ -79,6 +81,7 @@ def page(
     project: str,
     states: Sequence[str],
     labels: Mapping[str, str],
+    text: str | None,
     cursor: int | None,
     limit: int,
 ) -> tuple[list[TaskRecord], int | None]:
@@ -86,6 +89,8 @@ def page(
     columns = [sa.literal("").label("manifest") if column.name == "manifest" else column for column in tasks.c]
     query = sa.select(*columns).where(tasks.c.project == project).order_by(tasks.c.number.desc()).limit(limit + 1)
     query = query.where(*(tasks.c.labels[key].as_string() == value for key, value in labels.items()))
+    if text:
+        query = query.where(sa.or_(*(each.icontains(text, autoescape=True) for each in (tasks.c.id, tasks.c.name))))
     if states:
         query = query.where(tasks.c.state.in_(states))
     if cursor is not None:

@@ -1,11 +1,13 @@
 """Queries on tokens, of which only hashes are stored."""
 
 import hashlib
-from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
+from ..models.team import TokenInfo
 from .schema import tokens
+
+_FIELDS = ("name", "project", "role", "created_at", "expires_at")
 
 
 def digest(token: bytes) -> str:
@@ -13,11 +15,15 @@ def digest(token: bytes) -> str:
     return hashlib.sha256(token).hexdigest()
 
 
-def replace(connection: sa.Connection, project: str, name: str, token: bytes) -> None:
-    connection.execute(tokens.delete().where(tokens.c.project == project, tokens.c.name == name))
-    row = {"project": project, "name": name, "sha256": digest(token), "created_at": datetime.now(UTC)}
-    connection.execute(tokens.insert(), row)
+def replace(connection: sa.Connection, info: TokenInfo, sha256: str) -> None:
+    remove(connection, info)
+    connection.execute(tokens.insert(), {name: getattr(info, name) for name in _FIELDS} | {"sha256": sha256})
 
 
-def projects_by_digest(connection: sa.Connection) -> dict[str, str]:
-    return {row.sha256: row.project for row in connection.execute(tokens.select())}
+def remove(connection: sa.Connection, info: TokenInfo) -> None:
+    connection.execute(tokens.delete().where(tokens.c.project == info.project, tokens.c.name == info.name))
+
+
+def by_digest(connection: sa.Connection) -> dict[str, TokenInfo]:
+    rows = connection.execute(tokens.select().order_by(tokens.c.created_at)).mappings()
+    return {row["sha256"]: TokenInfo(*(row[name] for name in _FIELDS)) for row in rows}

@@ -52,7 +52,9 @@ async def _take(bench: Workbench) -> float:
     await task.log.flush()
     taking = asyncio.ensure_future(fleet.checkpoint(bench.sandbox, bench.attempt, offset))
     try:
+        began = time.time()
         taken, seconds = await asyncio.shield(taking)
+        task.report.operated("checkpoint", bench.attempt, began, None)
     except asyncio.CancelledError:  # The agent has ended, perhaps before it was saved: that is nothing to go on from.
         with contextlib.suppress(HutchError):
             await fleet.forget([task.sandboxes.snapshots[(await taking)[0].id]])

@@ -71,7 +71,8 @@ class Collector:
                 full = isinstance(error, OSError) and error.errno == errno.ENOSPC
                 raise (Failure if full else Passing)("collection", why) from None
 
-        return await retrying(self._task.settings.retries.artifacts, once, self._bench.note)
+        policy = self._task.settings.retries.artifacts
+        return await retrying(self._task, "artifact_collect", policy, once, self._bench.attempt)
 
     async def _get_patch(self, step: str, changed: bool) -> int:
         bench, task = self._bench, self._task

@@ -9,12 +9,17 @@ from ..host.circuit import Circuit
 from ..host.keyring import Keyring
 from ..sandboxes.background import Background
 from ..sandboxes.service import Sandboxes
+from ..store.backlog import Backlog
+from ..telemetry.traces import Traces
 
 
 class Facilities:
     """`changed` is set whenever a task that is waiting might be able to start."""
 
-    def __init__(self, directory: Path, sandboxes: Sandboxes, keyring: Keyring) -> None:
+    def __init__(
+        self, directory: Path, sandboxes: Sandboxes, keyring: Keyring, backlog: Backlog, traces: Traces
+    ) -> None:
+        self.backlog, self.traces = backlog, traces
         self.directory, self.sandboxes, self.keyring = directory, sandboxes, keyring
         self.settings = settings = sandboxes.config.tasks
         self.database, self.node = sandboxes.database, sandboxes.workshop.node

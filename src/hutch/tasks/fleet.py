@@ -5,10 +5,11 @@ import contextlib
 import secrets
 from collections.abc import Collection
 
-from ..models.errors import DamagedError, HostFullError, HutchError, UnavailableError
+from ..models.errors import DamagedError, HostFullError, HutchError, QuotaInUseError, UnavailableError
 from ..models.records import SnapshotInfo
 from ..models.requests import CreateSandbox
 from ..models.units import format_duration
+from ..sandboxes.admission import UNCOUNTED, UNDER_WAY
 from ..sandboxes.sandbox import Sandbox
 from ..sandboxes.snapshots.snapshot import Snapshot
 from .failure import Failure, Passing
@@ -36,17 +37,20 @@ class Fleet:
         """It waits for room for as long as the caller does. A damaged snapshot is left to the caller too."""
         task, limit = self._task, self._task.settings.timeouts.provision
         request.tags = request.tags | {"task": task.info.id, "task-role": str(role)}
+        # A chore must not wait for the place that its own task's sandbox has.
+        marks = {UNDER_WAY: True} | ({} if isinstance(role, int) else {UNCOUNTED: True})
 
         async def create(_: int) -> Sandbox:
             while True:
                 key = f"{self._prefix}{role}\n{secrets.token_hex(8)}"
                 try:
                     async with asyncio.timeout(limit):
-                        return (await self._sandboxes.lifecycle.create(task.info.project, request, key))[0]
+                        return (await self._sandboxes.lifecycle.create(task.info.project, request, key, marks))[0]
                 except DamagedError:
                     raise
                 except HutchError as error:
-                    if not isinstance(error, HostFullError) and not self._sandboxes.lifecycle.closing:
+                    closing = self._sandboxes.lifecycle.closing
+                    if not isinstance(error, HostFullError | QuotaInUseError) and not closing:
                         raise (Failure if error.status < 500 else Passing)("provisioning", error) from None
                     with task.waiting(str(error)):
                         await asyncio.sleep(_ROOM_SECONDS)
@@ -55,7 +59,7 @@ class Fleet:
                     slow = f"Its sandbox did not start within {format_duration(limit)}."
                     raise Passing("provisioning", slow if isinstance(error, TimeoutError) else error) from None
 
-        return await retrying(task.settings.retries.provision, create, task.log.note)
+        return await retrying(task, "sandbox_provision", task.settings.retries.provision, create)
 
     async def destroy(self, sandbox: Sandbox | None, reason: str = "its task is done with it") -> None:
         """Its machine goes at once, but its record may have to wait for room."""

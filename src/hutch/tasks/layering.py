@@ -52,7 +52,7 @@ async def layer(task: Task, adapter: Cli) -> str:
     async with task.facilities.layering[name]:
         if not images.get(project, name):
             task.log.note("installing", f"{kind} {version} onto the image {below}; later tasks find it there")
-            await retrying(task.settings.retries.provision, build, task.log.note)
+            await retrying(task, "agent_install", task.settings.retries.provision, build)
     return name
 
 

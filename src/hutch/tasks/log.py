@@ -2,6 +2,7 @@
 
 A record is a CRC-32 of the rest, a head, a label and data. A cursor is the place of a record. Each record says how
 far it has got in its source, such as a process, so the file alone tells where to go on from after a crash.
+Beside it is a list of some of its cursors, by which to start near its end.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import os
 import struct
 import time
 import zlib
+from array import array
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,7 +28,7 @@ _CHECK = struct.Struct("!I")
 # Sizes of the data and the label, time, stream, attempt, source, and the source's offset after it.
 _HEAD = struct.Struct("!IBdBHQQ")
 _STREAMS: tuple[LogStream, ...] = get_args(LogStream)
-_LARGEST, _BATCH = 64 << 20, 256 << 10
+_LARGEST, _BATCH, _MARK_EVERY = 64 << 20, 256 << 10, 32 << 10
 _SYNC_GAP_SECONDS, _FULL_DISK_SECONDS = 0.02, 1.0
 
 
@@ -51,6 +53,7 @@ class Log:
 
     def __init__(self, path: Path, news: News, background: Background) -> None:
         self.path, self._news, self._background = path, news, background
+        self._marks = path.with_suffix(".marks")
         self.offsets: dict[int, int] = {}
         self.size = self.written = 0
         with contextlib.suppress(FileNotFoundError):
@@ -74,11 +77,12 @@ class Log:
         if self.size:
             self.size = self.written = await asyncio.to_thread(recover)
 
-    def note(self, type: str, message: str, attempt: int = 0, once: bool = False) -> None:
-        """With `once`, not if the same has been said before."""
+    def note(self, type: str, message: str, attempt: int = 0, once: bool = False) -> bool:
+        """With `once`, not if the same has been said before. Returns whether it was said now."""
         source = source_of(type, message, attempt) if once else 0
-        if not (once and source in self.offsets):
+        if new := not (once and source in self.offsets):
             self.add(encode("event", attempt, type, message.encode(errors="replace"), source), source, 0)
+        return new
 
     def add(self, records: bytes, source: int, offset: int) -> None:
         """What a full disk does not take is kept in memory, so a writer of output awaits `drain` next."""
@@ -117,6 +121,16 @@ class Log:
         if cursor not in (0, self.size) and not await self.read(cursor):
             raise InvalidError(f"{cursor} is not a cursor of this task's log.")
 
+    async def cursor_near_end(self, size: int) -> int:
+        """One that leaves at least `size` bytes to read, and seldom much more."""
+        marks = array("Q")
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            marks.frombytes(await asyncio.to_thread(self._marks.read_bytes))
+        for mark in sorted((each for each in marks if each <= self.size - size), reverse=True)[:8]:
+            if await self.read(mark):  # Or it is from before a crash cut the log short.
+                return mark
+        return 0
+
     def _records(self, start: int, end: int) -> Iterator[Record]:
         """Up to the first that is not whole."""
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
@@ -135,8 +149,11 @@ class Log:
             if file.tell() != self.written:  # The last write was cut short.
                 file.truncate(self.written)
             if file.write(self._unwritten) == len(self._unwritten):
-                self.written += len(self._unwritten)
+                before, self.written = self.written, self.written + len(self._unwritten)
                 self._unwritten.clear()
+                if before // _MARK_EVERY != self.written // _MARK_EVERY:
+                    with self._marks.open("ab") as marks:
+                        array("Q", [before]).tofile(marks)
 
     async def _keep_syncing(self) -> None:
         def sync(new: bool) -> None:

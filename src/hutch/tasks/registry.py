@@ -61,9 +61,15 @@ class Registry:
         return self.task_of(records[0])
 
     async def page(
-        self, project: str, states: Sequence[str], labels: Mapping[str, str], cursor: int | None, limit: int
+        self,
+        project: str,
+        states: Sequence[str],
+        labels: Mapping[str, str],
+        text: str | None,
+        cursor: int | None,
+        limit: int,
     ) -> tuple[list[TaskInfo], int | None]:
-        records, following = await self._database.run(stored.page, project, states, labels, cursor, limit)
+        records, following = await self._database.run(stored.page, project, states, labels, text, cursor, limit)
         infos = [
             task.info if (task := self._unsettled.get(record.uid)) else task_from_json(json.loads(_sound(record).info))
             for record in records

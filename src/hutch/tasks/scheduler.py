@@ -3,9 +3,14 @@
 import asyncio
 import contextlib
 import os
+from collections import Counter
 
 from ..host.circuit import Circuit
-from ..models.errors import HutchError
+from ..host.config import Limits
+from ..models.errors import HutchError, QuotaError, QuotaInUseError
+from ..models.manifest import Manifest
+from ..models.team import Resource
+from ..sandboxes.admission import needs
 from ..telemetry.logs import log
 from .agents.adapters import adapter_for
 from .engine import Engine
@@ -34,6 +39,9 @@ class Scheduler:
     def at_work(self) -> list[Task]:
         return [task for task in self._registry if not task.info.ended and task in self._engine]
 
+    def taken(self) -> int:
+        return sum(map(_weight, self.at_work()))
+
     async def keep_admitting(self) -> None:
         changed = self._facilities.changed
         for task in self._registry:
@@ -51,9 +59,11 @@ class Scheduler:
     async def _admit(self) -> None:
         if not (queued := self.queued()):
             return
-        taken = sum(map(_weight, self.at_work()))
+        taken = self.taken()
         # Once one has to wait for room, so do those after it, or a large one might never start.
         no_room = f"The host is full: {why}." if (why := self._capacity.why_full()) else None
+        if why := self._facilities.sandboxes.pressure.why_closed():
+            no_room = f"{why}."
         for task in queued:
             try:
                 waiting = None if task.verdict(WHOLE_TASK) else await self._obstacle(task)
@@ -85,9 +95,28 @@ class Scheduler:
         if unfinished:
             return f"It depends on {', '.join(unfinished[:5])}."
         try:
-            return next((why for circuit, why in self._circuits(task) if circuit.holding), None)
+            return self._over_quota(task) or next(
+                (why for circuit, why in self._circuits(task) if circuit.holding), None
+            )
         except (HutchError, ValueError) as error:
             raise Failure("internal", f"Its manifest cannot be read: {error}") from None
+
+    def _over_quota(self, task: Task) -> str | None:
+        """Tasks that have been let in count even before they have their sandboxes."""
+        sandboxes, project = self._facilities.sandboxes, task.info.project
+        if not sandboxes.projects.find(project).quotas:
+            return None
+        early = [each for each in self.at_work() if each.info.project == project and not each.info.sandbox]
+        wanted = Counter[Resource]()
+        for each in (task, *early):
+            wanted.update(needs_of(each.manifest, sandboxes.config.limits))
+        try:
+            sandboxes.projects.check(project, wanted)
+        except QuotaError as error:
+            if early or isinstance(error, QuotaInUseError):
+                return f"Project {project} is at its quota."
+            raise Failure("provisioning", error) from None
+        return None
 
     def _circuits(self, task: Task) -> list[tuple[Circuit, str]]:
         repository, found = task.manifest.repository, []
@@ -96,6 +125,12 @@ class Scheduler:
         if provider := adapter_for(task.manifest.agent).provider:
             found.append((provider, "{} keeps answering 429."))
         return [(self._facilities.circuit(task.info.project, url), why.format(url.split("/")[2])) for url, why in found]
+
+
+def needs_of(manifest: Manifest, usual: Limits) -> dict[Resource, float]:
+    """For one attempt."""
+    asked = manifest.sandbox
+    return needs(asked.cpus or usual.cpus, asked.memory or usual.memory, asked.disk or usual.disk)
 
 
 def _weight(task: Task) -> int:

@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from ..home import Home
-from ..host.keyring import Keyring
 from ..models.errors import ConflictError
 from ..sandboxes.service import Sandboxes
+from ..store.backlog import Backlog
+from ..telemetry.traces import Traces
 from . import retention
 from .engine import Engine
 from .facilities import Facilities
@@ -21,9 +22,9 @@ from .task import WHOLE_TASK, Task, now
 
 
 class Tasks:
-    def __init__(self, home: Home, sandboxes: Sandboxes) -> None:
+    def __init__(self, home: Home, sandboxes: Sandboxes, backlog: Backlog, traces: Traces) -> None:
         home.tasks.mkdir(0o700, exist_ok=True)
-        self.facilities = facilities = Facilities(home.tasks, sandboxes, Keyring(home.key))
+        self.facilities = facilities = Facilities(home.tasks, sandboxes, sandboxes.keyring, backlog, traces)
         self.registry = Registry(facilities)
         self._engine = Engine(home.workflows, facilities, self.registry)
         self.scheduler = Scheduler(facilities, self.registry, self._engine)
@@ -48,6 +49,9 @@ class Tasks:
         pruning = retention.keep_pruning(self.facilities, self.registry)
         loops = self.scheduler.keep_admitting(), self._engine.keep_running(), pruning
         self._loops = [self.facilities.background.start(loop) for loop in loops]
+
+    def is_working(self) -> bool:
+        return not any(loop.done() for loop in self._loops)
 
     async def cancel(self, task: Task, reason: str | None) -> None:
         """Works in any state, and again. It returns once that is durable, which is before the task has ended."""

@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
 
 from ..models.errors import HutchError
 from ..models.tasks import AttemptInfo, TaskState
-from ..telemetry.logs import log
+from ..telemetry.logs import about, log
+from ..telemetry.metrics import ERRORS
 from ..wire import together
 from . import staging, webhook
 from .agents.adapter import Cli
@@ -31,6 +33,11 @@ class Stages:
 
     async def take(self, step: str, round: int) -> None:
         task = self.task
+        with about(task=task.info.id, trace=task.info.trace):
+            await self._take(step, round)
+
+    async def _take(self, step: str, round: int) -> None:
+        task = self.task
         async with task.working:
             if task.settled or round != task.journal.round:
                 return
@@ -43,6 +50,7 @@ class Stages:
                 if not isinstance(error, Failure):
                     expected = isinstance(error, HutchError | OSError)
                     log.error("a task met a fault", task=task.info.id, error=str(error), exc_info=not expected)
+                    ERRORS.labels("tasks", step, type(error).__name__).inc()
                     error = Failure("internal", f"Hutch could not {step} it: {error}")
                 await task.condemn(WHOLE_TASK, error)
 
@@ -136,7 +144,7 @@ class Stages:
             if (number := record.entry.attempt) and number <= len(task.info.attempts) and record.offset:
                 (attempt := task.info.attempts[number - 1]).output_at = record.entry.occurred_at
                 if record.entry.stream == "agent" and not attempt.ended_at and (reader := self._transcript(attempt)):
-                    reader.feed(record.source, record.entry.data)
+                    reader.feed(record.source, record.entry.data, record.entry.occurred_at.timestamp())
 
         if not self._opened:
             await task.log.open(replay)
@@ -152,6 +160,7 @@ class Stages:
         if transcript := None if info.ended_at else self._transcript(info):
             provider = str(adapter_for(task.manifest.agent).provider)
             transcript.provider = task.facilities.circuit(task.info.project, provider)
+            transcript.on_turn = partial(task.report.turned, info.number)
         return Attempt(task, info, transcript)
 
     def _outcome(self) -> tuple[AttemptInfo | None, Failure | None]:

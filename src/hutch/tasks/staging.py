@@ -29,7 +29,7 @@ async def clone(task: Task) -> None:
             await bench.reach(lambda: _keep_source(bench))
 
     if not task.source.exists():
-        await retrying(task.settings.retries.git, once, task.log.note)
+        await retrying(task, "git_clone", task.settings.retries.git, once)
 
 
 def inherit(task: Task, parent: Task) -> None:
@@ -75,7 +75,7 @@ async def push(task: Task, attempt: int) -> str | None:
         except Failure as failure:
             raise Passing("push", failure) if failure.kind == "disk_full" else failure from None
 
-    return await retrying(task.settings.retries.git, despite_a_full_disk, task.log.note)
+    return await retrying(task, "git_push", task.settings.retries.git, despite_a_full_disk)
 
 
 async def _keep_source(bench: Workbench) -> None:

@@ -6,7 +6,9 @@ import hashlib
 import json
 import secrets
 import shutil
+import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,22 +18,34 @@ from ..host.durable import flush
 from ..host.rates import RateLimit
 from ..images import base
 from ..models.access import READ_ONLY, check_apart
-from ..models.errors import ConflictError, HostError, HostFullError, HutchError, InvalidError, disk_full
+from ..models.errors import (
+    ConflictError,
+    HostError,
+    HostFullError,
+    HutchError,
+    InvalidError,
+    QuotaInUseError,
+    disk_full,
+)
 from ..models.manifest import Manifest, Repository, RetryTask, Uploaded
-from ..models.tasks import TaskInfo
+from ..models.tasks import Stage, TaskInfo
 from ..sandboxes.origin import check_fit
 from ..store import tasks as stored
+from ..telemetry import metrics
+from ..telemetry.logs import log
+from ..telemetry.traces import id_of
 from .agents.adapters import adapter_for
 from .facilities import Facilities
 from .fleet import Fleet
 from .reading import Mistake, line_of, read_manifest
 from .registry import Registry
-from .scheduler import Scheduler
+from .scheduler import Scheduler, needs_of
 from .staging import share
 from .task import Journal, Task, columns_of, now
 
 # Fills in a new task's directory, info and journal.
 Furnish = Callable[[Path, TaskInfo, Journal], None]
+_PROMPTLY_SECONDS = 5
 
 
 class Submissions:
@@ -40,7 +54,10 @@ class Submissions:
         self._sandboxes, self._settings = facilities.sandboxes, facilities.settings
         self._rate = RateLimit(self._settings.submissions_per_second, "tasks")
         self._turns: weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock] = weakref.WeakValueDictionary()
-        self._arriving = 0
+        self._arriving = Counter[str]()
+        self._sandboxes.projects.meters["tasks"] = lambda project: (
+            self._arriving[project] + sum(task.info.project == project and not task.info.ended for task in registry)
+        )
 
     async def check(self, project: str, text: bytes) -> Manifest:
         """All that can be told before its files are uploaded."""
@@ -53,6 +70,18 @@ class Submissions:
     async def submit(self, project: str, text: bytes, key: str | None) -> tuple[Task, bool]:
         """The task, and whether it is new. Without an id in the manifest, a `key` stands for one."""
         self._rate.spend(project)
+        began, backlog = time.monotonic(), self._facilities.backlog
+        try:
+            submitted = await self._submit(project, text, key)
+        except HutchError as error:
+            if error.status >= 500 and not self._sandboxes.pressure.drained:
+                backlog.judge("submission", False)
+            raise
+        metrics.SUBMISSION.observe(seconds := time.monotonic() - began)
+        backlog.judge("submission", seconds < _PROMPTLY_SECONDS)
+        return submitted
+
+    async def _submit(self, project: str, text: bytes, key: str | None) -> tuple[Task, bool]:
         manifest = await _read(text)
         id = manifest.metadata.id or (_digest(project, key)[:16] if key else secrets.token_hex(8))
 
@@ -120,26 +149,31 @@ class Submissions:
                         raise ConflictError(f"Task {id} already exists, with another manifest.")
                     return existing, False
                 await self._check(project, manifest)
-                with self._admitted():
+                with self._admitted(project, manifest):
                     return await self._store(project, id, manifest, mark, furnish), True
 
         return await self._facilities.background.finish(add())
 
     @contextlib.contextmanager
-    def _admitted(self) -> Iterator[None]:
-        if len(self._scheduler.queued()) + self._arriving >= self._settings.queue:
+    def _admitted(self, project: str, manifest: Manifest) -> Iterator[None]:
+        if len(self._scheduler.queued()) + self._arriving.total() >= self._settings.queue:
             raise HostFullError(f"The queue is at its limit of {self._settings.queue} tasks. Try again later.")
         if self._sandboxes.capacity.disk_spare() <= 0:
             raise disk_full()
-        self._arriving += 1
+        self._sandboxes.pressure.check(manifest.sandbox.disk or self._sandboxes.config.limits.disk)
+        with contextlib.suppress(QuotaInUseError):  # It can wait for that.
+            self._sandboxes.projects.check(project, needs_of(manifest, self._sandboxes.config.limits))
+        self._sandboxes.projects.check(project, {"tasks": 1})
+        self._arriving[project] += 1
         try:
             yield
         finally:
-            self._arriving -= 1
+            self._arriving[project] -= 1
 
     async def _store(self, project: str, id: str, manifest: Manifest, mark: str, furnish: Furnish) -> Task:
         facilities, uid, about = self._facilities, secrets.token_hex(12), manifest.metadata
         info = TaskInfo(id, about.name, project, facilities.node, "pending", manifest.agent.kind, about.labels, now())
+        info.stages, info.trace = [Stage("pending", info.created_at)], id_of(uid, size=16)
         journal, directory = Journal(prefix=uid, needs=list(_needs(manifest))), facilities.directory / uid
         try:
             try:
@@ -157,6 +191,8 @@ class Submissions:
             shutil.rmtree(directory, ignore_errors=True)
             raise
         facilities.changed.set()
+        metrics.SUBMITTED.inc()
+        log.info("task submitted", task=id, trace=info.trace, project=project)
         return self._registry.task_of(record)
 
     async def _check(self, project: str, manifest: Manifest) -> None:

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from ..models.errors import UnavailableError
 from ..models.manifest import Manifest
 from ..models.records import to_json
-from ..models.tasks import FailureKind, TaskInfo, TaskState, task_from_json
+from ..models.tasks import FailureKind, Stage, TaskInfo, TaskState, task_from_json
 from ..models.units import format_duration
 from ..store import tasks as stored
 from ..telemetry.logs import log
@@ -25,6 +25,7 @@ from .facilities import Facilities
 from .failure import Failure
 from .log import Log
 from .news import News
+from .reporting import Reporter
 from .retries import delay
 
 # In place of an attempt's number.
@@ -74,6 +75,7 @@ class Task:
         self.facilities, self.settings, self.sandboxes = facilities, facilities.settings, facilities.sandboxes
         self.directory = facilities.directory / record.uid
         self.source = self.directory / "source"
+        self.report = Reporter(record.uid, self.info, facilities.backlog, facilities.traces)
         self.news = News()
         self.log = Log(self.directory / "log", self.news, facilities.background)
         # Held by whatever is working on it: a step of its workflow, or a request that changes one that has ended.
@@ -168,10 +170,14 @@ class Task:
 
     async def _save(self, changes: dict[str, Any]) -> None:
         async with self._saving:
+            if moved := changes.get("state", self.info.state) != self.info.state:
+                changes["stages"] = [*self.info.stages, Stage(changes["state"], changes.get("ended_at") or now())]
             columns = columns_of(replace(self.info, **changes), self.journal, self.facilities)
             await self.facilities.database.run(stored.update, self.uid, columns)
             vars(self.info).update(changes)
             self.settled = columns["settled"]
+            if moved:
+                self.report.moved_on(self.directory)
         self.news.tell()
         if "state" in changes or self.settled:
             self.facilities.changed.set()

@@ -64,12 +64,20 @@ class Watchdog:
                 helpers[0].result()
                 await self._read_the_rest(following)
             info = await following
+        except Lost:
+            self._report(info, transcript, Failure("sandbox_lost", ""))
+            raise
         finally:
             await end(following, *helpers)
-        failure = await self._judge(info, transcript)
+        self._report(info, transcript, failure := await self._judge(info, transcript))
         if step != "setup" or failure:  # Setup may leave servers running for the agent.
             await bench.terminate(step, self._grace if task.verdict(bench.attempt) else 0)
         return info.exit_code, failure
+
+    def _report(self, info: ProcessInfo, transcript: Transcript | None, failure: Failure | None) -> None:
+        if transcript:
+            transcript.end_turn(time.time())
+        self._task.report.ran(self._step, self._bench.attempt, self._bench.sandbox.info.id, info, failure)
 
     @property
     def _name(self) -> str:
@@ -121,14 +129,15 @@ class Watchdog:
             if await bench.disk_is_full():
                 bench.note("warning", f"Its disk of {format_size(bench.sandbox.info.disk)} is full.", once=True)
         output_at = max(self._awake_since, self._attempt.output_at.timestamp() if self._attempt.output_at else 0)
-        for since, limit, what in (
-            (max(output_at, self._progress_at), timeouts.no_progress, "written nothing and used no CPU"),
-            (output_at, timeouts.no_output, "had no output"),
+        for kind, since, limit, what in (
+            ("no_progress", max(output_at, self._progress_at), timeouts.no_progress, "written nothing and used no CPU"),
+            ("no_output", output_at, timeouts.no_output, "had no output"),
         ):
             if moment - since >= limit:
                 when = time.strftime("%H:%M:%S UTC", time.gmtime(since))
                 hang = Failure("hang", f"{self._name} has {what} for {format_duration(limit)}, since {when}.")
-                bench.note("hang", hang.message, once=True)
+                if bench.note("hang", hang.message, once=True):
+                    self._task.report.hung(kind, moment - since - limit)
                 if self._task.manifest.lifecycle.on_hang == "cancel":
                     await self._task.condemn(bench.attempt, hang)
 

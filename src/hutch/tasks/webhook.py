@@ -27,7 +27,8 @@ async def notify(task: Task) -> None:
     while not await task.news.until(lambda: info.webhook != "due", journal.webhook_after - time.time()):
         try:
             limit = time.time() + task.settings.timeouts.provision, Passing("internal", "There was no room to send it.")
-            await task.unless_condemned(None, _send(task), limit)
+            with task.report.operation("webhook"):
+                await task.unless_condemned(None, _send(task), limit)
         except Failure as failure:
             journal.webhook_tries += 1
             again = isinstance(failure, Passing) and journal.webhook_tries < policy.attempts

@@ -31,6 +31,7 @@ from ..models.units import format_duration, format_size
 from ..sandboxes import files, processes
 from ..sandboxes.channel import CALL_SECONDS, parse
 from ..sandboxes.sandbox import Sandbox
+from ..telemetry import metrics
 from .agents.transcript import Transcript
 from .failure import Lost
 from .log import encode, source_of
@@ -53,8 +54,8 @@ class Workbench:
         self.task, self.sandbox, self.attempt = task, sandbox, attempt
         self.heard_at = time.monotonic()
 
-    def note(self, type: str, message: str, once: bool = False) -> None:
-        self.task.log.note(type, message, self.attempt, once)
+    def note(self, type: str, message: str, once: bool = False) -> bool:
+        return self.task.log.note(type, message, self.attempt, once)
 
     def source(self, step: str) -> int:
         return source_of(self.sandbox.info.id, step)
@@ -90,10 +91,13 @@ class Workbench:
                 failures = 1 if self.heard_at > heard_at else failures + 1
                 silent = time.monotonic() - max(began, self.heard_at)
                 if failures >= policy.attempts and silent >= patience:
+                    if patience == task.settings.timeouts.no_heartbeat:
+                        task.report.hung("no_heartbeat", silent - patience)
                     raise Lost(f"its agent gave no answer for {format_duration(round(silent))}: {error}") from None
                 # A machine's death shows a moment after its connections end.
                 await asyncio.sleep(0.05)
                 if not sandbox.ending:
+                    metrics.RETRIED.labels("agent_connect").inc()
                     await asyncio.sleep(delay(policy, failures))
 
     async def process(self, step: str) -> ProcessInfo | None:
@@ -117,15 +121,17 @@ class Workbench:
 
         async def record(stream: LogStream, data: bytes, offset: int) -> None:
             if (gap := offset - len(data) - log.offsets.get(source, start)) > 0:
+                metrics.OUTPUT_DROPPED.inc(gap)
                 self.note("gap", f"{format_size(gap)} of output is missing: the sandbox had no room to keep it.")
             records = b""
             if transcript and stream == "stdout":
-                stream, told = "agent", transcript.feed(source, data)
+                stream, told = "agent", transcript.feed(source, data, time.time())
                 records = encode("stdout", self.attempt, label, told) if told else b""
             if log.written < task.settings.max_log:
                 log.add(records + encode(stream, self.attempt, label, data, source, offset), source, offset)
             else:
                 log.offsets[source] = offset
+                metrics.OUTPUT_DROPPED.inc(len(data))
                 self.note("gap", f"The log is at its limit of {format_size(task.settings.max_log)}.", once=True)
             if self.attempt:
                 task.info.attempts[self.attempt - 1].output_at = now()
@@ -185,8 +191,8 @@ class Workbench:
         """The last few times that its network rules stopped it."""
         sandboxes, info = self.task.sandboxes, self.sandbox.info
         await sandboxes.lifecycle.access.confirm()
-        events = await sandboxes.directory.history(info.project, info.id, 0, 1000)
-        return list(dict.fromkeys(event.message for event in events if event.type == "refused"))[-3:]
+        events = await sandboxes.directory.history(info.project, info.id, None, 100, "refused", newest_first=True)
+        return list(dict.fromkeys(event.message for event in events))[2::-1]
 
     async def disk_is_full(self) -> bool:
         if not (machine := self.sandbox.machine):

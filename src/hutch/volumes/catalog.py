@@ -24,14 +24,16 @@ def file_of(directory: Path, id: str) -> Path:
 
 
 class Volumes:
+    """`admit` raises unless a project may have so many more bytes, and holds them for as long as its block."""
+
     def __init__(
         self,
         directory: Path,
         database: Database,
         node: str,
-        promise_disk: Callable[[int], contextlib.AbstractContextManager[None]],
+        admit: Callable[[str, int], contextlib.AbstractContextManager[None]],
     ) -> None:
-        self._directory, self._database, self._node, self._promise_disk = directory, database, node, promise_disk
+        self._directory, self._database, self._node, self._admit = directory, database, node, admit
         self._all: dict[tuple[str, str], VolumeRecord] = {}
         self._writing = asyncio.Lock()
         directory.mkdir(mode=0o700, exist_ok=True)
@@ -61,7 +63,7 @@ class Volumes:
                 return existing, False
             record = VolumeRecord(project, name, secrets.token_hex(8), self._node, size, datetime.now(UTC))
             try:
-                with self._promise_disk(size):
+                with self._admit(project, size):
                     self._marker(record.id).touch()
                     await asyncio.to_thread(disk.make, file_of(self._directory, record.id), size)
                 await self._database.run(stored.insert, record)

@@ -37,3 +37,21 @@ def mount(file: Path, target: Path) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         programs.run("mount", "-n", "-t", "ext4", "-o", _OPTIONS, file, target, timeout=_SECONDS)
     return target / _DATA
+
+
+def copy(file: Path, target: Path) -> None:
+    """As of one moment, for which its writers wait. In a process that thaws it even if the daemon dies."""
+    script = """
+    flock "$1" mount -n -t ext4 -o "$4" "$1" "$3"
+    trap 'fsfreeze --unfreeze "$3"' EXIT
+    fsfreeze --freeze "$3"
+    cp --reflink=auto --sparse=auto "$1" "$2"
+    """
+    with tempfile.TemporaryDirectory() as mounted:
+        command = ("setsid", "--wait", "unshare", "--mount", "sh", "-ec", script, "sh")
+        programs.run(*command, file, target, mounted, _OPTIONS, timeout=24 * 3600)
+
+
+def set_aside(file: Path) -> None:
+    with file.open("r+b") as opened:
+        os.posix_fallocate(opened.fileno(), 0, file.stat().st_size)

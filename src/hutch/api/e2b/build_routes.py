@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ...models.e2b import API_PATH
-from ..context import body, project
+from ..context import body, caller, project
 from ..replies import Json, done
 from . import catalog
 from .builds import NewBuild, Plan, TemplateBuilds
@@ -40,8 +40,8 @@ async def open_build(request: Request) -> Response:
 
 @routes.on("GET", "/templates/{template}/files/{files}")
 async def offer_upload(request: Request) -> Response:
-    ticket = _builds(request).expect_upload(project(request), request.path_params["files"][:128])
-    scheme = request.headers.get("x-forwarded-proto", "http")
+    ticket = _builds(request).expect_upload(caller(request), request.path_params["files"][:128])
+    scheme = request.headers.get("x-forwarded-proto", request.url.scheme)
     url = request.url.replace(scheme=scheme, path=f"{API_PATH}/template-files/{ticket}/upload", query="")
     return Json({"present": False, "url": str(url)}, 201)
 

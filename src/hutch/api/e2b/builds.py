@@ -19,6 +19,7 @@ from ...models import code
 from ...models.errors import AuthError, ConflictError, HutchError, NotFoundError
 from ...models.references import image_name, split_registry
 from ...models.requests import BuildImage, CreateSandbox, TakeSnapshot
+from ...operations.tokens import Caller
 from ...sandboxes.service import Sandboxes
 from ...sandboxes.sudo import allow_sudo
 from . import catalog
@@ -76,8 +77,8 @@ class TemplateBuilds:
     def __init__(self, sandboxes: Sandboxes) -> None:
         self._sandboxes = sandboxes
         self._builds: dict[str, Build] = {}
-        # For the ticket in each upload's URL, its project and its files' hash. For those, the uploads that have come.
-        self._expected: dict[str, tuple[str, str]] = {}
+        # For the ticket in each upload's URL, its caller and its files' hash. For a project's hash, its uploads.
+        self._expected: dict[str, tuple[Caller, str]] = {}
         self._uploaded = defaultdict[tuple[str, str], list[str]](list)
 
     def open(self, project: str, name: str, tags: list[str], asked: NewBuild) -> str:
@@ -97,19 +98,19 @@ class TemplateBuilds:
             raise NotFoundError(f"There is no build {id!r:.80}. It may have ended when the daemon restarted.")
         return build
 
-    def expect_upload(self, project: str, files: str) -> str:
-        _keep(self._expected, _MOST_UPLOADS, ticket := secrets.token_hex(32), (project, files))
+    def expect_upload(self, caller: Caller, files: str) -> str:
+        _keep(self._expected, _MOST_UPLOADS, ticket := secrets.token_hex(32), (caller, files))
         return ticket
 
-    def project_of_upload(self, ticket: str) -> str:
+    def uploader(self, ticket: str) -> Caller:
         if ticket not in self._expected:
             raise AuthError("This upload's URL has been used, or has expired.")
         return self._expected[ticket][0]
 
     async def receive(self, ticket: str, content: AsyncIterable[bytes]) -> None:
-        id = await self._sandboxes.builds.uploads.receive(self.project_of_upload(ticket), content)
-        if files := self._expected.pop(ticket, None):
-            self._uploaded[files].append(id)
+        id = await self._sandboxes.builds.uploads.receive(self.uploader(ticket).project, content)
+        if expected := self._expected.pop(ticket, None):
+            self._uploaded[expected[0].project, expected[1]].append(id)
 
     def start(self, build: Build, plan: Plan) -> None:
         if build.status != "waiting":

@@ -42,7 +42,7 @@ def unary[M: Message](kind: type[M]) -> Callable[[Callable[[Visit, M], Awaitable
                 status, said = connect_error(error)
                 return Json(said, status)
 
-        return handle
+        return _named_after(method, handle)
 
     return wrap
 
@@ -60,7 +60,7 @@ def server_stream[M: Message](kind: type[M]) -> Callable[[Callable[[Visit, M], A
 
             return _Envelopes(_enveloped(replies()))
 
-        return handle
+        return _named_after(method, handle)
 
     return wrap
 
@@ -76,9 +76,15 @@ def client_stream[M: Message](
 
             return Response(b"".join([each async for each in _enveloped(reply())]), media_type=_Envelopes.media_type)
 
-        return handle
+        return _named_after(method, handle)
 
     return wrap
+
+
+def _named_after(method: Callable[..., object], handler: Handler) -> Handler:
+    """For the audit log."""
+    handler.__name__ = method.__name__
+    return handler
 
 
 async def _messages[M: Message](request: Request, kind: type[M]) -> AsyncGenerator[M]:

@@ -12,13 +12,13 @@ from starlette.types import Scope
 from ...host.rates import RateLimit
 from ...models.e2b import API_PATH, SANDBOX_PATH, token_in
 from ...models.errors import AuthError, HutchError
+from ...operations.tokens import Caller
 from ..context import Node
-from ..door import Door, Headers, Tokens
+from ..door import Door, Effect, Headers
 from . import (
     build_routes,
     builds,
     code,
-    credentials,
     files,
     processes,
     sandboxes,
@@ -27,7 +27,8 @@ from . import (
     volumes,
     watches,
 )
-from .errors import Unsupported, crashed, gone, refusal
+from .credentials import Credentials
+from .errors import Unsupported, crashed, refusal
 from .notes import made_for_e2b
 from .routing import Routes
 from .volume_visits import clear_leftovers
@@ -38,12 +39,19 @@ _SIGNED_A_SECOND = 100
 _STREAMED = re.compile(
     rf"POST ({SANDBOX_PATH})?/files|POST {SANDBOX_PATH}/process\.Process/\w+Input|PUT .*/(file|upload)"
 )
+# Asking for an upload's URL is the one GET that is a step of a change.
+_READS = re.compile(
+    rf"GET (?!{API_PATH}/templates/[^/]+/files/).*|POST {SANDBOX_PATH}/[\w.]+/(Stat|ListDir|List|Connect|WatchDir)"
+)
+_TRICKLES = re.compile(rf"POST {SANDBOX_PATH}/[\w.]+/(SendInput|Update|GetWatcherEvents)")
 _BY_OWN_TOKEN = re.compile(rf"{API_PATH}/(volumecontent|template-files)/([^/]+)/\w+")
 
 
 class E2bDoor(Door):
-    def __init__(self, node: Node, project_of: Tokens) -> None:
-        self._sandboxes, self._project_of = node.sandboxes, project_of
+    name = "e2b"
+
+    def __init__(self, node: Node) -> None:
+        self._tokens, self._credentials = node.operations.tokens, Credentials(node)
         self._signed = RateLimit(_SIGNED_A_SECOND, "signed URLs")  # Each is tried against every sandbox.
         self._builds = builds.TemplateBuilds(node.sandboxes)
         handlers = {HutchError: _refused, HTTPException: _unroutable, Exception: crashed}
@@ -65,28 +73,31 @@ class E2bDoor(Door):
         path: str = scope["path"]
         return (path.startswith(f"{API_PATH}/") or path == _SIGNED) and "method" in scope
 
-    def identify(self, scope: Scope, headers: Headers) -> str | None:
-        path, sandboxes = scope["path"], self._sandboxes
-        if path == _SIGNED:
-            self._signed.spend(None)
-            scope["sandbox"] = sandbox = credentials.signer(sandboxes, Request(scope))
-            return sandbox.info.project
-        if path.startswith(f"{SANDBOX_PATH}/"):
-            id = credentials.admitted(sandboxes.keyring, headers, path.startswith(f"{SANDBOX_PATH}/contexts"))
-            if not (found := sandboxes.directory.get(id)):
-                raise gone()
-            scope["sandbox"] = found
-            return found.info.project
+    def identify(self, scope: Scope, headers: Headers) -> Caller | None:
+        path, credentials = scope["path"], self._credentials
+        if path == _SIGNED or path.startswith(f"{SANDBOX_PATH}/"):
+            if path == _SIGNED:
+                self._signed.spend(None)
+                sandbox, caller = credentials.signer(Request(scope))
+            else:
+                sandbox, caller = credentials.visitor(headers, path.startswith(f"{SANDBOX_PATH}/contexts"))
+            scope["sandbox"], scope["targets"] = sandbox, [sandbox.info.id]
+            return caller
         if own := _BY_OWN_TOKEN.fullmatch(path):
             if own[1] == "template-files":
-                return self._builds.project_of_upload(own[2])
-            return credentials.project_of_volume(sandboxes, own[2], headers)
-        if not (project := self._project_of(token_in(headers.get(b"x-api-key", b"").decode("latin-1")))):
-            raise AuthError("The API key is not this daemon's. `hutch e2b env` prints one.")
-        return project
+                return credentials.live(self._builds.uploader(own[2]))
+            return credentials.holder_of_volume(own[2], headers)
+        if not (found := self._tokens.identify(token_in(headers.get(b"x-api-key", b"").decode("latin-1")))):
+            raise AuthError("The API key is not this daemon's, or has ended. `hutch e2b env` prints one.")
+        return found
 
-    def reads_as_it_comes(self, scope: Scope) -> bool:
-        return bool(_STREAMED.fullmatch(f"{scope['method']} {scope['path']}"))
+    def effect(self, request: str) -> Effect:
+        if _READS.fullmatch(request):
+            return Effect.NONE
+        return Effect.TRICKLE if _TRICKLES.fullmatch(request) else Effect.CHANGE
+
+    def reads_as_it_comes(self, request: str) -> bool:
+        return bool(_STREAMED.fullmatch(request))
 
     def refusal(self, scope: Scope, error: HutchError) -> Response:
         return refusal(error, inside=scope["path"] == _SIGNED or scope["path"].startswith(f"{SANDBOX_PATH}/"))

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from ...models.errors import NotFoundError
 from ...sandboxes.sandbox import Sandbox
 from ...sandboxes.service import Sandboxes
-from ..context import project, service
+from ..context import acted_on, project, service
 
 _NAME = "e2b"
 _SHORTEST_AFTER_WAKING = 300
@@ -52,6 +52,7 @@ def find(request: Request, failed_too: bool = False) -> Sandbox:
     sandbox = service(request).directory.get(id := request.path_params["sandbox"])
     if not sandbox or sandbox.info.project != project(request) or not made_for_e2b(sandbox):
         raise NotFoundError(f"There is no sandbox {id!r:.80}.")
+    acted_on(request, id)
     if not (failed_too or is_live(sandbox)):
         raise sandbox.not_running()
     return sandbox

@@ -4,7 +4,6 @@ import contextlib
 import math
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from typing import Annotated
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -17,10 +16,10 @@ from ...models.fields import MAX_TAGS, YEAR
 from ...models.requests import ChangeSandbox, CreateSandbox, Fork, TakeSnapshot
 from ...sandboxes.ledger import from_now
 from ...sandboxes.sandbox import Sandbox
-from ..context import node, project, service
+from ..context import acted_on, caller, node, project, service
 from ..replies import Json, done
 from . import catalog
-from .credentials import token
+from .credentials import Credentials, held_by, traffic_token
 from .network import Egress, rules_for
 from .notes import Notes, find, is_live, notes_of, paused_until_resumed
 from .paging import Paged
@@ -123,9 +122,11 @@ async def create(request: Request) -> Response:
     async with unvisited(project(request), wanted.volumes.values()):
         if wanted.volumes:
             wanted = catalog.without_memory(sandboxes, project(request), wanted)
-        sandbox, _ = await sandboxes.create(project(request), wanted, _key(request), notes.annotations)
+        sandbox, _ = await sandboxes.create(
+            project(request), wanted, _key(request), notes.annotations | held_by(caller(request))
+        )
     give_sudo(sandbox, sandboxes.background)
-    return Json(_handle(request, sandbox), 201)
+    return Json(await _handle(request, sandbox), 201)
 
 
 @routes.on("GET", "/sandboxes", "/v2/sandboxes")
@@ -148,7 +149,7 @@ async def describe(request: Request) -> Response:
     notes = notes_of(sandbox := find(request))
     lifecycle = {"autoResume": notes.auto_resume, "onTimeout": sandbox.info.on_expiry.replace("destroy", "kill")}
     more = {"network": notes.network, "allowInternetAccess": notes.internet, "lifecycle": lifecycle}
-    return Json(_describe(sandbox) | _handle(request, sandbox) | more)
+    return Json(_describe(sandbox) | await _handle(request, sandbox) | more)
 
 
 @routes.on("DELETE", _ONE)
@@ -186,16 +187,16 @@ async def connect(request: Request) -> Response:
     info, paused = sandbox.info, sandbox.info.state == "paused"
     longer = not info.expires_at or info.expires_at < (from_now(asked.timeout) or info.expires_at)
     await service(request).pauses.resume(sandbox, asked.timeout if longer else None)
-    return Json(_handle(request, sandbox), 201 if paused else 200)
+    return Json(await _handle(request, sandbox), 201 if paused else 200)
 
 
 @routes.on("POST", f"{_ONE}/fork")
 async def fork(request: Request) -> Response:
     asked, sandboxes, source = await body_of(request, _Fork), service(request), find(request)
     wanted, notes = native(Fork, count=asked.count, ttl=asked.timeout), replace(notes_of(source), timeout=asked.timeout)
-    made = await sandboxes.forks.fork(source, wanted, _key(request), notes.annotations)
+    made = await sandboxes.forks.fork(source, wanted, _key(request), notes.annotations | held_by(caller(request)))
     forks = [await sandboxes.directory.find(info.project, info.id) for info in made]
-    return Json([{"sandbox": _handle(request, each)} for each in forks], 201)
+    return Json([{"sandbox": await _handle(request, each)} for each in forks], 201)
 
 
 @routes.on("PUT", f"{_ONE}/network")
@@ -222,14 +223,15 @@ async def metrics(request: Request) -> Response:
     )
 
 
-def _handle(request: Request, sandbox: Sandbox) -> dict[str, object]:
+async def _handle(request: Request, sandbox: Sandbox) -> dict[str, object]:
     """What an SDK needs to call it."""
-    info, tokens = sandbox.info, partial(token, service(request).keyring)
+    acted_on(request, sandbox.info.id)
+    reads_only = caller(request).role == "read-only"
     service(request).usage.follow(sandbox)
     return _identity(sandbox) | {
         "domain": urlsplit(node(request).previews).netloc.removeprefix("*."),
-        "envdAccessToken": tokens("sandbox", info.id),
-        "trafficAccessToken": tokens("traffic", info.id),
+        "envdAccessToken": await Credentials(node(request)).for_sandbox(sandbox, caller(request)),
+        "trafficAccessToken": None if reads_only else traffic_token(service(request).keyring, sandbox.info.id),
     }
 
 

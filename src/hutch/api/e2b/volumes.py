@@ -19,9 +19,9 @@ from ...models.requests import ChangeMode, ChangeOwner, Remove
 from ...sandboxes import files
 from ...sandboxes.sandbox import Sandbox
 from ...store.volumes import VolumeRecord
-from ..context import body, project, service
+from ..context import acted_on, body, caller, node, project, service
 from ..replies import Json, Stream, done
-from .credentials import token
+from .credentials import Credentials
 from .files import look, moment
 from .routing import Message, Routes, body_of, native, query_of
 from .volume_visits import unvisited, visiting
@@ -182,4 +182,6 @@ def _find(request: Request) -> VolumeRecord:
 
 
 def _with_token(request: Request, volume: VolumeRecord) -> dict[str, str]:
-    return {"volumeID": volume.id, "name": volume.name, "token": token(service(request).keyring, "volume", volume.id)}
+    acted_on(request, volume.name)
+    token = Credentials(node(request)).for_volume(volume.id, caller(request))
+    return {"volumeID": volume.id, "name": volume.name, "token": token}

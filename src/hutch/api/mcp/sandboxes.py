@@ -9,7 +9,7 @@ from ...models.access import CreatePreview
 from ...models.records import SandboxInfo
 from ...models.requests import CreateSandbox, Fork, Restore, TakeSnapshot
 from ...models.rules import describe_network
-from ..context import find, node, project, service
+from ..context import acted_on, find, node, project, service
 from .context import SandboxId, request_of
 from .output import clip, lines
 
@@ -37,7 +37,9 @@ async def create_sandbox(
     fields = {"image": image, "snapshot": snapshot, "name": name, "memory": memory, "ttl": ttl}
     rules = None if network == "default" else network
     wanted = CreateSandbox.model_validate(fields | {"network": rules, "idle_pause": _IDLE_PAUSE})
-    return _describe((await service(request).create(project(request), wanted))[0].info)
+    made, _ = await service(request).create(project(request), wanted)
+    acted_on(request, made.info.id)
+    return _describe(made.info)
 
 
 async def list_sandboxes(call: Context) -> str:
@@ -59,6 +61,7 @@ async def snapshot(call: Context, sandbox: SandboxId, name: str | None = None) -
     request = request_of(call)
     wanted = TakeSnapshot(name=name, replace=bool(name))
     info, _ = await service(request).taking.take(await find(request, sandbox), wanted, None)
+    acted_on(request, info.id)
     return f"snapshot {info.id}"
 
 
@@ -74,9 +77,9 @@ async def restore(
 async def fork(call: Context, sandbox: SandboxId, count: Annotated[int, Field(ge=1, le=32)] = 1) -> str:
     """Make independent running copies of a sandbox as it is now, and return their ids."""
     request = request_of(call)
-    return lines(
-        *map(_describe, await service(request).forks.fork(await find(request, sandbox), Fork(count=count), None))
-    )
+    forks = await service(request).forks.fork(await find(request, sandbox), Fork(count=count), None)
+    acted_on(request, *(each.id for each in forks))
+    return lines(*map(_describe, forks))
 
 
 async def preview(call: Context, sandbox: SandboxId, port: int) -> str:

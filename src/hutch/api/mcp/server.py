@@ -12,10 +12,12 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import ToolAnnotations
 from pydantic import ValidationError
 
-from ...models.errors import HutchError
+from ...models.errors import HutchError, InvalidError
 from ...models.fields import explain
 from ...operations.status import VERSION
+from ..context import caller
 from . import files, running, sandboxes, tasks
+from .context import request_of
 from .output import clip
 
 _INSTRUCTIONS = """\
@@ -47,7 +49,12 @@ _TOOLS: list[tuple[Tool, ToolAnnotations]] = [
 def make_manager() -> StreamableHTTPSessionManager:
     server = MCPServer("hutch", instructions=_INSTRUCTIONS, version=VERSION, log_level="WARNING")
     for tool, hints in _TOOLS:
-        server.add_tool(_explaining(tool), description=inspect.getdoc(tool), annotations=hints, structured_output=False)
+        server.add_tool(
+            _guarded(tool, hints is not _READING),
+            description=inspect.getdoc(tool),
+            annotations=hints,
+            structured_output=False,
+        )
     # The gate has seen a token, which a page that rebinds its name does not have.
     security = TransportSecuritySettings(enable_dns_rebinding_protection=False)
     server.streamable_http_app(
@@ -56,16 +63,24 @@ def make_manager() -> StreamableHTTPSessionManager:
     return server.session_manager
 
 
-def _explaining(tool: Tool) -> Tool:
-    """The SDK shows a model no other error's message."""
+def _guarded(tool: Tool, changes: bool) -> Tool:
+    """The SDK shows a model the message of no error but a ToolError."""
 
     @functools.wraps(tool)
-    async def call(**arguments: object) -> Any:
+    async def guard(**arguments: Any) -> Any:
+        request, status = request_of(arguments["call"]), HutchError.status
         try:
-            return await tool(**arguments)
+            caller(request).require("user" if changes else "read-only")
+            result, status = await tool(**arguments), 200
+            return result
         except ValidationError as error:
+            status = InvalidError.status
             raise ToolError(explain(error.errors())) from None
         except HutchError as error:
+            status = error.status
             raise ToolError(clip(str(error))) from None
+        finally:
+            if changes:
+                request.scope["auditing"].record(request.scope, "mcp", tool.__name__, status)
 
-    return call
+    return guard

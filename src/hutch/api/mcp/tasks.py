@@ -13,7 +13,7 @@ from ...models.records import to_json
 from ...models.tasks import PATCH, READABLE
 from ...tasks import results
 from ...tasks.task import Task
-from ..context import node, project
+from ..context import acted_on, node, project
 from .context import request_of
 from .output import LIMIT, Clipped, clip, lines
 
@@ -38,6 +38,7 @@ async def submit_task(call: Context, manifest: Annotated[dict[str, Any], Field(d
             raise InvalidError(f"{section}.{key}: cannot be given over MCP; the user can, with `hutch task run`")
     request = request_of(call)
     task, _ = await node(request).tasks.submissions.submit(project(request), to_json(manifest), None)
+    acted_on(request, task.info.id)
     return f"task {task.info.id}: {task.info.state}"
 
 

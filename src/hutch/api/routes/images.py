@@ -13,7 +13,7 @@ from ...images.assembler import Report, quietly
 from ...models.records import ImageInfo, to_json
 from ...models.references import image_name
 from ...models.requests import BuildImage, ImportImage, PullImage, SaveImage
-from ..context import body, project, service
+from ..context import acted_on, body, project, service
 from ..replies import BYTES_IN, Frames, Json, JsonStream, done
 
 router = APIRouter(tags=["images"])
@@ -44,21 +44,25 @@ async def upload_archive(request: Request) -> Response:
 
 @router.post("/images/pull", **_JOB)
 async def pull_image(request: Request, pull: PullImage) -> Response:
+    acted_on(request, pull.name or pull.reference)
     return _answer(request, partial(service(request).builds.importer.pull, project(request), pull))
 
 
 @router.post("/images/import", **_JOB)
 async def import_image(request: Request, options: ImportImage) -> Response:
+    acted_on(request, *filter(None, [options.name]))
     return _answer(request, partial(service(request).builds.importer.load, project(request), options))
 
 
 @router.post("/images/build", **_JOB)
 async def build_image(request: Request, build: BuildImage) -> Response:
+    acted_on(request, build.name)
     return _answer(request, partial(service(request).builds.build, project(request), build))
 
 
 @router.post("/images/save", **_JOB)
 async def save_snapshot_as_image(request: Request, save: SaveImage) -> Response:
+    acted_on(request, save.name)
     return _answer(request, partial(service(request).builds.save, project(request), save))
 
 

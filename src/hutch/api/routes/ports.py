@@ -21,7 +21,7 @@ from ...models.records import END_OF_DIRECTION, Preview, to_json
 from ...sandboxes import ports
 from ...sandboxes.sandbox import Sandbox
 from ...wire import Wire, copy, end, together
-from ..context import Offset, find, node, reach, service
+from ..context import USER, Offset, find, node, reach, service
 from ..replies import Json, done
 
 router = APIRouter(prefix="/sandboxes/{sandbox}", tags=["ports"])
@@ -50,7 +50,7 @@ async def open_tunnel(request: Request, sandbox: str, tunnel: ClientId, options:
     return done()
 
 
-@router.get("/tunnels/{tunnel}", response_model=Waiting)
+@router.get("/tunnels/{tunnel}", response_model=Waiting, dependencies=[USER])
 async def poll_tunnel(request: Request, sandbox: str, tunnel: ClientId, cursor: Offset = 0) -> Response:
     """The numbers above `cursor` of the connections that wait to be taken. Waits up to 10 seconds for one."""
     return Json(Waiting(await ports.poll_tunnel(await find(request, sandbox), tunnel, cursor)))

@@ -12,7 +12,7 @@ from ...models.fields import ClientId
 from ...models.records import InputPosition, ProcessInfo, to_json
 from ...models.requests import SendSignal, StartProcess, TerminalSize
 from ...sandboxes import processes
-from ..context import Offset, body, reach, service
+from ..context import Offset, body, caller, reach, service
 from ..replies import BYTES_IN, Frames, Json, JsonStream, done
 
 router = APIRouter(prefix="/sandboxes/{sandbox}", tags=["processes"])
@@ -75,6 +75,8 @@ async def read_output(
     follow: bool = True,
     viewer: ClientId | None = None,
 ) -> Response:
+    if viewer:  # It would hang the terminal up by leaving.
+        caller(request).require("user")
     output = processes.output(found := await reach(request, sandbox), process, offset, follow, viewer)
     return Frames(_as_frames(output, service(request).terminals.connected(found, process, viewer)))
 

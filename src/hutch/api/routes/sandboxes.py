@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Request, Response
 
-from ...models.records import Event, SandboxInfo
+from ...models.records import Event, Sample, SandboxInfo
 from ...models.requests import ChangeSandbox, CreateSandbox, Extend, Fork, RenewLease, Restore, Resume
-from ..context import Cursor, IdempotencyKey, PageSize, TagFilter, find, project, service, tags_of
+from ..context import Cursor, IdempotencyKey, PageSize, TagFilter, acted_on, find, project, service, tags_of
 from ..replies import Json, done
 
 router = APIRouter(tags=["sandboxes"])
@@ -24,6 +24,11 @@ class SandboxPage:
 
 
 @dataclass
+class Usage:
+    samples: list[Sample]
+
+
+@dataclass
 class EventPage:
     events: list[Event]
     next_cursor: int | None
@@ -37,6 +42,7 @@ async def create_sandbox(
 ) -> Response:
     """Returns when the sandbox is ready for a command. The status is 200 if it already existed."""
     made, new = await service(request).create(project(request), options or CreateSandbox(), idempotency_key)
+    acted_on(request, made.info.id)
     return Json(made.info, 201 if new else 200)
 
 
@@ -96,6 +102,7 @@ async def fork_sandbox(
 ) -> Response:
     """Makes all the forks or none."""
     forks = await service(request).forks.fork(await find(request, sandbox), options or Fork(), idempotency_key)
+    acted_on(request, *(each.id for each in forks))
     return Json(SandboxList(forks), 201)
 
 
@@ -115,10 +122,20 @@ async def renew_lease(request: Request, sandbox: str, renewal: RenewLease) -> Re
     return done()
 
 
+@router.get("/sandboxes/{sandbox}/usage", response_model=Usage)
+async def get_usage(request: Request, sandbox: str) -> Response:
+    """Oldest first: every 5 seconds of the last hour, from when it was first asked for."""
+    return Json(Usage(await service(request).usage.of(await find(request, sandbox))))
+
+
 @router.get("/events", response_model=EventPage)
 async def list_events(
-    request: Request, sandbox: str | None = None, cursor: Cursor = None, limit: PageSize = 100
+    request: Request,
+    sandbox: str | None = None,
+    type: str | None = None,
+    newest_first: bool = False,
+    cursor: Cursor = None,
+    limit: PageSize = 100,
 ) -> Response:
-    """Oldest first."""
-    events = await service(request).directory.history(project(request), sandbox, cursor or 0, limit)
+    events = await service(request).directory.history(project(request), sandbox, cursor, limit, type, newest_first)
     return Json(EventPage(events, events[-1].id if len(events) == limit else None))

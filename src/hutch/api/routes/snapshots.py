@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ...models.records import SnapshotInfo
 from ...models.requests import Fork, TakeSnapshot
-from ..context import Cursor, IdempotencyKey, PageSize, TagFilter, find, project, service, tags_of
+from ..context import Cursor, IdempotencyKey, PageSize, TagFilter, acted_on, find, project, service, tags_of
 from ..replies import Json, done
 from .sandboxes import SandboxList
 
@@ -26,6 +26,7 @@ async def take_snapshot(
     """Returns when the snapshot is on disk. The status is 200 if it already existed."""
     found = await find(request, sandbox)
     info, new = await service(request).taking.take(found, options or TakeSnapshot(), idempotency_key)
+    acted_on(request, info.id)
     return Json(info, 201 if new else 200)
 
 
@@ -55,12 +56,15 @@ async def fork_snapshot(
 ) -> Response:
     """Makes all the forks or none."""
     source = service(request).snapshots.find(project(request), snapshot)
-    return Json(SandboxList(await service(request).forks.fork(source, options or Fork(), idempotency_key)), 201)
+    forks = await service(request).forks.fork(source, options or Fork(), idempotency_key)
+    acted_on(request, source.info.id, *(each.id for each in forks))
+    return Json(SandboxList(forks), 201)
 
 
 @router.delete("/snapshots/{snapshot}", status_code=204)
 async def delete_snapshot(request: Request, snapshot: str) -> Response:
     """What was made from it is not affected."""
     snapshots = service(request).snapshots
-    await snapshots.delete([snapshots.find(project(request), snapshot)])
+    acted_on(request, (found := snapshots.find(project(request), snapshot)).info.id)
+    await snapshots.delete([found])
     return done()

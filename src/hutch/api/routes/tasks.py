@@ -21,7 +21,20 @@ from ...tasks import reading, results, webhook
 from ...tasks.service import Tasks
 from ...tasks.task import Task
 from ...telemetry.logs import log
-from ..context import Cursor, IdempotencyKey, Offset, PageSize, TagFilter, file_name, node, project, tags_of
+from ...telemetry.metrics import FOLLOWER_LAG, FOLLOWERS_DROPPED
+from ..context import (
+    USER,
+    Cursor,
+    IdempotencyKey,
+    Offset,
+    PageSize,
+    TagFilter,
+    acted_on,
+    file_name,
+    node,
+    project,
+    tags_of,
+)
 from ..replies import EventStream, Json, Stream, done
 
 router = APIRouter(tags=["tasks"])
@@ -55,8 +68,9 @@ class Events(EventStream):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._patience):
-                await send(message)
+            with FOLLOWER_LAG.time():
+                async with asyncio.timeout(self._patience):
+                    await send(message)
 
         try:
             await super().__call__(scope, receive, send_in_time)
@@ -71,13 +85,16 @@ def _tasks(request: Request) -> Tasks:
 
 
 async def _find(request: Request, task: str) -> Task:
-    return await _tasks(request).registry.find(project(request), task)
+    found = await _tasks(request).registry.find(project(request), task)
+    acted_on(request, found.info.id)
+    return found
 
 
 @router.post("/tasks", status_code=201, response_model=TaskInfo, openapi_extra=_MANIFEST_IN)
 async def submit_task(request: Request, idempotency_key: IdempotencyKey = None) -> Response:
     """The answer is 200 if it is a task that was already there."""
     task, new = await _tasks(request).submissions.submit(project(request), await request.body(), idempotency_key)
+    acted_on(request, task.info.id)
     return Json(task.info, 201 if new else 200)
 
 
@@ -86,11 +103,13 @@ async def list_tasks(
     request: Request,
     label: TagFilter,
     state: Annotated[list[TaskState], Query(max_length=10, default_factory=list)],
+    search: Annotated[str | None, Query(max_length=255, description="Part of an id or a name")] = None,
     cursor: Cursor = None,
     limit: PageSize = 100,
 ) -> Response:
     """Newest first."""
-    return Json(TaskPage(*await _tasks(request).registry.page(project(request), state, tags_of(label), cursor, limit)))
+    page = await _tasks(request).registry.page(project(request), state, tags_of(label), search, cursor, limit)
+    return Json(TaskPage(*page))
 
 
 @router.get("/tasks/{task}", response_model=TaskInfo)
@@ -116,6 +135,7 @@ async def cancel_task(request: Request, task: str, options: CancelTask | None = 
 @router.post("/tasks/{task}/retry", status_code=201, response_model=TaskInfo)
 async def retry_task(request: Request, task: str, options: RetryTask | None = None) -> Response:
     again, new = await _tasks(request).submissions.retry(await _find(request, task), options or RetryTask())
+    acted_on(request, again.info.id)
     return Json(again.info, 201 if new else 200)
 
 
@@ -131,6 +151,9 @@ async def read_task_log(
     task: str,
     stream: Annotated[list[LogStream], Query(default_factory=lambda: list(READABLE))],
     cursor: Offset = 0,
+    tail: Annotated[
+        int | None, Query(ge=0, le=MAX_OFFSET, description="Start about so many bytes from its end")
+    ] = None,
     follow: bool = False,
     attempt: Annotated[int | None, Query(ge=1)] = None,
     last_event_id: Annotated[int | None, Header(ge=0, le=MAX_OFFSET)] = None,
@@ -139,9 +162,10 @@ async def read_task_log(
     tasks, found = _tasks(request), await _find(request, task)
     if attempt and attempt > max(len(found.info.attempts), 1) and attempt > found.manifest.attempts:
         raise NotFoundError(f"Task {found.info.id} has no attempt {attempt}.")
+    cursor = last_event_id or cursor or (0 if tail is None else await found.log.cursor_near_end(tail))
 
     async def events() -> AsyncGenerator[bytes]:
-        async with aclosing(results.log_of(found, last_event_id or cursor, follow, BEAT_SECONDS)) as batches:
+        async with aclosing(results.log_of(found, cursor, follow, BEAT_SECONDS)) as batches:
             async for entries in batches:
                 wanted = (e for e in entries if e.stream in stream and (not attempt or e.attempt in (attempt, None)))
                 yield b"".join(map(_event, wanted)) or b":\n\n"
@@ -149,9 +173,12 @@ async def read_task_log(
 
     def dropped() -> None:
         tasks.followers_dropped += 1
+        FOLLOWERS_DROPPED.inc()
         log.warning("a slow reader of a task's log was cut off", task=found.info.id)
 
-    return Events(events(), found.settings.timeouts.slow_follower, dropped)
+    reply = Events(events(), found.settings.timeouts.slow_follower, dropped)
+    reply.headers["Hutch-Cursor"] = str(cursor)
+    return reply
 
 
 @router.get("/tasks/{task}/artifacts", response_model=Artifacts)
@@ -183,7 +210,7 @@ async def get_task_schema() -> Response:
     return Json(reading.json_schema())
 
 
-@router.get("/webhook-secret", response_model=SigningSecret)
+@router.get("/webhook-secret", response_model=SigningSecret, dependencies=[USER])
 async def get_webhook_secret(request: Request) -> Response:
     return Json(SigningSecret(webhook.signing_secret(_tasks(request).facilities.keyring, project(request))))
 

@@ -79,9 +79,8 @@ class BucketRelay(HttpRelay):
         host, secure, outside = str(url.hostname), url.scheme == "https", self._outside
         proxied = outside.is_proxied(name := host_name(host), None if name else ip_address(host))
         try:
-            wire = await (outside.tunnel if proxied else outside.connect_for_owner)(
-                undo, host, url.port or (443 if secure else 80)
-            )
+            direct = outside.connect_in_public if self._bucket["public_only"] else outside.connect_for_owner
+            wire = await (outside.tunnel if proxied else direct)(undo, host, url.port or (443 if secure else 80))
             return await outside.secure(wire, host) if secure else wire
         except (OSError, Refused) as error:
             why = error.verify_message if isinstance(error, ssl.SSLCertVerificationError) else str(error) or "timed out"

@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
 import aiohappyeyeballs
@@ -20,7 +21,7 @@ from ..orders import Secret, Settings
 from ..tls import TlsWire
 from .mirrors import Mirrors
 from .policy import Refused
-from .ranges import closed_range
+from .ranges import closed_range, plain
 from .resolver import Resolver
 from .sockets import wire_on
 
@@ -78,6 +79,18 @@ class Outside:
     async def connect_for_owner(self, undo: contextlib.AsyncExitStack, host: str, port: int) -> Wire:
         """To a host that no guest chose, which the host's own means resolve."""
         return await _connect(undo, await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM))
+
+    async def connect_in_public(self, undo: contextlib.AsyncExitStack, host: str, port: int) -> Wire:
+        """To a host that a caller chose who may open no private address."""
+
+        def check(address: Address) -> None:
+            if closed := closed_range(plain(address)):
+                raise Refused(f"{address} is {closed[1]}, and the sandbox's project may open none")
+
+        if name := host_name(host):
+            return await self.connect_by_name(undo, name, port, check)
+        check(address := ip_address(host))
+        return await self.connect(undo, [address], port)
 
     async def connect_to_proxy(self, undo: contextlib.AsyncExitStack) -> Wire:
         assert self._proxy

@@ -15,6 +15,7 @@ class Policy:
     def __init__(self, rules: Rules, mirrors: Mapping[tuple[str, int], list[Rule]] = {}) -> None:
         """The owner's `mirrors` of a host and port may be reached whenever that may, wherever they are."""
         self._allow, self._deny = [parse_rule(r) for r in rules["allow"]], [parse_rule(r) for r in rules["deny"]]
+        self._opening = None if (opening := rules.get("opening")) is None else list(map(parse_rule, opening))
         self._unlisted = "not in the allow list" if self._allow else "the network is none"
         self._mirrors: list[Rule] = []
         self._mirrors = [rule for origin, rules in mirrors.items() if self.permits(*origin) for rule in rules]
@@ -57,7 +58,13 @@ class Policy:
         allowing = matching(self._allow)
         if self._allow and address and (closed := closed_range(address)):
             widest, what = closed
-            if not any(rule.network and rule.network.prefixlen >= widest.prefixlen for rule in allowing):
+
+            def opened(rules: list[Rule]) -> bool:
+                return any(rule.network and rule.network.prefixlen >= widest.prefixlen for rule in rules)
+
+            if not opened(allowing):
                 raise Refused(f"{address} is {what}, and no CIDR allows it")
+            if self._opening is not None and not opened(matching(self._opening)):
+                raise Refused(f"{address} is {what}, and the sandbox's project may open none")
         if not allowing:
             raise Refused(self._unlisted)

@@ -25,12 +25,12 @@ _NEARLY_FULL = 16 << 20
 class GvisorInstance(ProcessInstance):
     def __init__(self, runtime: Gvisor, directory: Path, process: HostProcess) -> None:
         super().__init__(process)
-        self._build, self._directory = runtime.build, directory
+        self._build, self._directory, self._time_to_load = runtime.build, directory, runtime.time_to_load
         self._runsc = Runsc(runtime.program, directory)
 
     async def start(self, state: Path | None, console: int) -> None:
         command = _restore(state) if state else ["start"]
-        await self._runsc.start(self._process.pid, command, console, _time_to_load(state))
+        await self._runsc.start(self._process.pid, command, console, self._time_to_load(state))
 
     async def save(self, into: Path, seconds: float, end_connections: Callable[[], Awaitable[None]] | None) -> None:
         """No process may connect to the outside after its last connection has ended.
@@ -84,8 +84,11 @@ class GvisorInstance(ProcessInstance):
 
 
 class Gvisor:
-    def __init__(self, program: Path, build: str) -> None:
-        self.program, self.build = program, build
+    def __init__(self, program: Path, build: str, start_timeout: float) -> None:
+        self.program, self.build, self._start_timeout = program, build, start_timeout
+
+    def time_to_load(self, state: Path | None) -> float:
+        return time_to_move(sum(file.stat().st_size for file in state.iterdir()) if state else 0, self._start_timeout)
 
     async def start(self, launch: Launch, state: Path | None, console: int) -> GvisorInstance:
         return await self._create(launch, _restore(state) if state else ["run", "--detach"], state, console)
@@ -110,13 +113,9 @@ class Gvisor:
         return 8 * processes + 16 * (os.cpu_count() or 1) + 256
 
     async def _create(self, launch: Launch, command: list[str], state: Path | None, console: int) -> GvisorInstance:
-        pid = await Runsc(self.program, launch.directory).create(launch, command, console, _time_to_load(state))
+        pid = await Runsc(self.program, launch.directory).create(launch, command, console, self.time_to_load(state))
         return GvisorInstance(self, launch.directory, HostProcess(pid))
 
 
 def _restore(state: Path) -> list[str]:
     return ["restore", "--detach", f"--image-path={state}"]
-
-
-def _time_to_load(state: Path | None) -> float:
-    return time_to_move(sum(file.stat().st_size for file in state.iterdir()) if state else 0)

@@ -27,11 +27,11 @@ class MicroVmInstance(ProcessInstance):
         super().__init__(process)
         self.saved["shape"] = vars(shape)
         self.stack: memory.Stack | None = None
-        self._directory, self._shape = directory, shape
+        self._directory, self._shape, self._start_timeout = directory, shape, runtime.settings.start_timeout
         self._vmm = runtime.vmm(runtime.plan(directory, shape), process.pid)
 
     async def start(self, state: Path | None, console: int) -> None:
-        async with self._in_time(_SECONDS):
+        async with self._in_time(self._start_timeout):
             await (self._vmm.load() if state else self._vmm.boot())
 
     async def save(self, into: Path, seconds: float, end_connections: Callable[[], Awaitable[None]] | None) -> None:

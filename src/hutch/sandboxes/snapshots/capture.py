@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import secrets
+import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from ...images.catalog import Images
 from ...models.errors import BuildError, HostError, HostFullError, HutchError, disk_full
 from ...models.records import SnapshotCause, SnapshotInfo
 from ...store.snapshots import SnapshotRecord
+from ...telemetry import metrics
 from .. import buckets
 from ..boots import Boots
 from ..capacity import Capacity
@@ -59,8 +61,11 @@ class Capture:
             snapshot = await after.enter_async_context(self._draft(sandbox, cause, contents))
             after.push_async_callback(freeze.thaw)
             with _saving(sandbox), self._capacity.promising_to_save(freeze.memory, freeze.size):
+                began = time.monotonic()
                 snapshot.contents.guest = await freeze.save(self._vault.state(snapshot.info.id), gently)
             snapshot.info.size = self._vault.size(snapshot.info.id)
+            metrics.SNAPSHOT_TIME.observe(time.monotonic() - began)
+            metrics.SNAPSHOT_SIZE.observe(snapshot.info.size)
             if leaving:
                 freeze.stop()
             else:

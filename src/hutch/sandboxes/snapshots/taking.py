@@ -15,6 +15,7 @@ from ...store import snapshots as stored
 from ..background import Background
 from ..ledger import Ledger, check_replay, fingerprint
 from ..origin import refuse_second_writer
+from ..projects import Projects
 from ..sandbox import Sandbox
 from .capture import FILES_ALONE, Capture
 from .catalog import Catalog
@@ -23,10 +24,17 @@ from .snapshot import Snapshot
 
 class Taking:
     def __init__(
-        self, settings: config.Snapshots, catalog: Catalog, capture: Capture, ledger: Ledger, background: Background
+        self,
+        settings: config.Snapshots,
+        catalog: Catalog,
+        capture: Capture,
+        ledger: Ledger,
+        projects: Projects,
+        background: Background,
     ) -> None:
         self._settings, self._catalog, self._capture = settings, catalog, capture
-        self._ledger, self._background = ledger, background
+        self._ledger, self._projects, self._background = ledger, projects, background
+        projects.meters["snapshots"] = lambda project: sum(each.info.size for each in catalog.requested(project))
 
     async def take(self, sandbox: Sandbox, request: TakeSnapshot, key: str | None) -> tuple[SnapshotInfo, bool]:
         """The snapshot, and whether it is new. A retry with the same `key` makes no other."""
@@ -104,6 +112,7 @@ class Taking:
             taken = f"Snapshots take {format_size(used)} of their quota of {format_size(settings.quota)}"
             this = f" of {format_size(size)}" if size > 1 else ""
             raise QuotaError(f"{taken}, which leaves no room for another{this}. {advice.format('quota')}")
+        self._projects.check(project, {"snapshots": size})
         holder = next((other for other in others if request.name and other.info.name == request.name), None)
         if holder and not request.replace:
             raise ConflictError(f"Snapshot {holder.info.id} has the name {request.name!r}. Remove it, or replace it.")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from ...host.circuit import Circuit
@@ -17,11 +18,17 @@ Tokens = tuple[int, int, int]
 
 
 class Transcript(ABC):
-    """The guest may send anything. `provider` is unset while the log is being replayed."""
+    """The guest may send anything. `provider` and `on_turn` are unset while the log is being replayed.
+
+    `on_turn` is given the number of a turn that has ended, its period, and its tokens in and out.
+    """
 
     def __init__(self, agent: Agent, progress: AttemptInfo) -> None:
         self.provider: Circuit | None = None
+        self.on_turn: Callable[[int, tuple[float, float], tuple[int, int]], None] | None = None
         self.spoke = False
+        # When the data that is being read came. When the turn under way began, and the tokens before it.
+        self._now, self._turn = 0.0, (0.0, 0, 0)
         self._agent, self._progress = agent, progress
         progress.turns, progress.input_tokens, progress.output_tokens, progress.cost = 0, 0, 0, None
         self._source, self._line = 0, bytearray()
@@ -30,8 +37,9 @@ class Transcript(ABC):
         self._recent: dict[str, Tokens] = {}
         self._finished, self._failure = False, list[Failure]()
 
-    def feed(self, source: int, data: bytes) -> bytes:
+    def feed(self, source: int, data: bytes, now: float) -> bytes:
         """Returns what there is to tell."""
+        self._now = now
         if source != self._source:  # It has gone back to a checkpoint.
             self._source, self._line, self._finished, self._failure = source, bytearray(), False, []
             self._tools.clear()
@@ -43,6 +51,12 @@ class Transcript(ABC):
         if len(self._line) < _LONGEST_LINE:
             self._line += rest
         return "".join(f"{text}\n" for text in told if text).encode(errors="replace")
+
+    def end_turn(self, now: float) -> None:
+        progress, (began, taken, given) = self._progress, self._turn
+        if self.on_turn and began:
+            self.on_turn(progress.turns, (began, now), (progress.input_tokens - taken, progress.output_tokens - given))
+        self._turn = 0, 0, 0
 
     def excess(self) -> Failure | None:
         agent, progress = self._agent, self._progress
@@ -80,7 +94,10 @@ class Transcript(ABC):
     def _count(self, reply: object, tokens: Tokens, is_turn: bool = True) -> None:
         """A reply of the model's may be reported several times, each with more of its tokens."""
         before = self._recent.pop(key := str(reply)[:100], None)
-        self._progress.turns += is_turn and before is None
+        if is_turn and before is None:
+            self.end_turn(self._now)
+            self._progress.turns += 1
+            self._turn = self._now, self._progress.input_tokens, self._progress.output_tokens
         fresh, cached, output = (max(new - old, 0) for new, old in zip(tokens, before or (0, 0, 0), strict=True))
         self._recent[key] = tuple(map(max, tokens, before or tokens, strict=True))  # type: ignore[assignment]
         if len(self._recent) > _KEPT:

@@ -1,0 +1,1 @@
+"""The dashboard: a page that calls the API, as any client does."""
