@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import os
 import platform
 import tempfile
@@ -11,7 +12,7 @@ from hutch.host.config import load_config
 from hutch.images.base import base_image
 from hutch.runtimes.gvisor.install import find_runsc
 
-from . import clones, egress, footprint, interfaces, reach, snapshots, starts, tasks, transfers
+from . import clones, dashboard, egress, footprint, history, interfaces, reach, snapshots, starts, tasks, transfers
 from .baselines import PlainGvisor
 from .daemon import running_daemon, status
 
@@ -30,10 +31,12 @@ ROWS = {
     12: egress.download,
     13: tasks.one_command,
     14: tasks.restart,
+    15: history.long_past,
     17: clones.restores,
     18: interfaces.through_e2b,
     19: interfaces.interpreter,
     20: interfaces.through_mcp,
+    21: dashboard.large,
     -1: tasks.large,
     0: reach.ports_and_volumes,
 }
@@ -44,7 +47,7 @@ parser.add_argument(
     nargs="*",
     type=int,
     metavar="ROW",
-    help="1 to 14; 17 is clones, 18 E2B, 19 code, 20 MCP, 0 ports and volumes, -1 large tasks",
+    help="1 to 15; 17 is clones, 18 E2B, 19 code, 20 MCP, 21 the dashboard, 0 ports and volumes, -1 large tasks",
 )
 parser.add_argument("--scale", type=int, default=1, metavar="N", help="multiply every size and count")
 parser.add_argument("--runtime", choices=RUNTIMES, default="gvisor", help="for Hutch; the baselines stay on runsc")
@@ -52,9 +55,10 @@ parser.add_argument("--tcp", action="store_true", help="reach the daemon over TC
 parser.add_argument(
     "--guarded", action="store_true", help="give the sandboxes of rows 1 to 4 an allow-list and a secret"
 )
+parser.add_argument("--watched", action="store_true", help="with the dashboard open and the metrics being scraped")
 options = parser.parse_args()
 if not set(options.rows) <= ROWS.keys():
-    parser.error("the rows are -1 to 14, and 17 to 20")
+    parser.error("the rows are -1 to 15, and 17 to 21")
 
 cache, owners = Cache(cache_directory()), load_config(Home.from_environment())
 runsc, build = find_runsc(cache, owners.setup)
@@ -62,6 +66,7 @@ print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.pyt
 with (
     tempfile.TemporaryDirectory(dir="/var/tmp") as scratch,
     running_daemon(Path(scratch, "home"), options.tcp, options.runtime, owners),
+    dashboard.watched() if options.watched else contextlib.nullcontext(),
 ):
     print(f"Hutch on {status()['runtime']}\n")
     plain = PlainGvisor(runsc, base_image(cache, owners.setup).rootfs, Path(scratch))

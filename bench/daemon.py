@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,6 +39,24 @@ def running_daemon(home: Path, over_tcp: bool, runtime: str, owners: Config) -> 
         os.environ.pop("HUTCH_URL", None)
         hutch("rm", "--all")
         hutch("shutdown")
+
+
+@contextlib.contextmanager
+def another_daemon() -> Iterator[str]:
+    """With the same settings, reached by its socket. Gives its home, which is HUTCH_HOME at the start of the block."""
+    before = dict(os.environ)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
+        shutil.copy(Path(before["HUTCH_HOME"], "hutch.toml"), home)
+        os.environ.pop("HUTCH_URL", None)
+        os.environ["HUTCH_HOME"] = home
+        hutch("serve", "--detach")
+        try:
+            yield home
+        finally:
+            os.environ["HUTCH_HOME"] = home
+            hutch("rm", "--all")
+            hutch("shutdown")
+            os.environ |= before
 
 
 def status() -> dict[str, Any]:

@@ -20,6 +20,10 @@ def test_gvisor_keeps_to_its_limits_on_cgroup_v2(host):
     assert host.run([sys.executable, "-m", "pytest", "-q", "tests/sandboxes/test_limits.py", "-k", ON_GVISOR]) == 0
 
 
+def test_under_systemd_sandboxes_outlive_a_restart_a_crash_and_a_reboot(host):
+    assert host.run([sys.executable, "-m", "support.under_systemd"]) == 0
+
+
 def test_after_a_power_cut_a_task_finishes_and_every_acknowledged_snapshot_opens(host):
     acknowledged, said = [], []
     with host.running([sys.executable, "-m", "support.power_cut", "before"]) as lines:

@@ -22,6 +22,7 @@ from hutch.host.processes import HostProcess
 from . import runtime
 from .daemon import Daemon, eventually
 from .disks import filled, small_disk
+from .drills import run_drills
 from .forge import TOKEN, commit, git
 from .tasks import events, output
 from .world import World
@@ -235,8 +236,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--tasks", type=int, default=200)
+    parser.add_argument("--runbooks", action="store_true", help="instead, provoke and mend each runbook's situation")
     options, began = parser.parse_args(), time.monotonic()
     os.environ.pop("HUTCH_URL", None)
+    if options.runbooks:
+        with contextlib.closing(World()) as own:
+            for runbook, seconds in run_drills(own):
+                print(f"{runbook:<24}recovered in {seconds:.1f} s", flush=True)
+        raise SystemExit
     print(f"seed {options.seed}", flush=True)
     with contextlib.closing(World()) as own:
         happened = run_chaos(own, options.seed, options.tasks)
