@@ -86,7 +86,8 @@ groups:
           runbook_url: "{{ $externalLabels.hutch_docs }}/runbooks/daemon-crash.md"
 
       - alert: HutchErrorBudgetFastBurn
-        expr: hutch_slo_budget_burnt_ratio{period="1h"} > 0.10
+        # Nobody should be woken for what users cancel or agents get wrong. tasks_by_hutch has the rest.
+        expr: hutch_slo_budget_burnt_ratio{period="1h", slo!="tasks"} > 0.10
         labels: {severity: critical}
         annotations:
           summary: Over 10% of an error budget has gone in an hour

@@ -115,8 +115,8 @@ async def together(*works: Coroutine[Any, Any, object]) -> None:
         raise errors.exceptions[0] from None
 
 
-async def end(*tasks: asyncio.Task[Any]) -> None:
+async def end(*tasks: asyncio.Task[Any], why: str | None = None) -> None:
     """Cancels them, waits for them, and ignores how they ended."""
     for task in tasks:
-        task.cancel()
+        task.cancel(why)
     await asyncio.gather(*tasks, return_exceptions=True)

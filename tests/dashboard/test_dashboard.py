@@ -33,7 +33,7 @@ def test_a_task_is_followed_to_its_patch(page, picture):
     press(page, "Tasks", "link")
     shows(page, "No tasks yet")
     work = f"printf '\\033[1m%s\\033[0m\\n' '{MARKUP}'; {GATE}; echo later; "
-    work += f'echo "{MARKUP} $HUTCH_ATTEMPT" >>a; echo r >report'
+    work += f'echo "{MARKUP} $HUTCH_ATTEMPT" >>a; echo r >report; touch "日本 \\"ü"'
     about = {"metadata": {"name": "markup", "labels": {"team": MARKUP}}, "lifecycle": {"artifact_patterns": ["report"]}}
     task = submit(work, setup="echo first >a", attempts=2, select="all", **about)
     other = submit("sleep 600", metadata={"name": "other"})
@@ -51,6 +51,7 @@ def test_a_task_is_followed_to_its_patch(page, picture):
     picture(page, "log")
     press(page, "attempts", "link")
     expect(page.locator(".added", has_text="img")).to_have_text([f"2+{MARKUP} {number}" for number in (1, 2)])
+    expect(page.locator("summary .mono", has_text='日本 "ü')).to_have_count(2)
     left, right = (each.bounding_box() for each in page.locator(".side-by-side > div").all())
     assert left["y"] == right["y"] and left["x"] < right["x"]
     picture(page, "attempts")
@@ -64,7 +65,7 @@ def test_a_task_is_followed_to_its_patch(page, picture):
     press(page, "Cancel task")
     expect(page.get_by_role("dialog")).to_be_visible()
     press(page, "Cancel task")
-    shows(page, "It was cancelled: from the dashboard")
+    shows(page, "It was cancelled: someone asked on the dashboard")
     press(page, "Retry")
     shows(page, "Retry of")
     assert page.url.endswith(other.info().retried_as)

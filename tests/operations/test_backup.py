@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 from support.daemon import eventually
 from support.memory import remember, start_keeper
@@ -25,7 +28,9 @@ def test_a_home_that_is_at_work_comes_back_elsewhere(own_daemon, tmp_path):
     until_output(running := submit(f"echo $RANDOM$RANDOM; {GATE}; echo end", lifecycle={"checkpoint_every": 1}), "\n")
     taken = len(events(running, "checkpoint"))
     eventually(lambda: len(events(running, "checkpoint")) > taken, 60)
-    assert first.cli("backup", "create", archive).returncode == 0
+    both = ThreadPoolExecutor(2).map(partial(first.cli, "backup", "create"), [archive, tmp_path / "other.tar"])
+    assert [each.stderr for each in both if each.returncode] == []
+    (tmp_path / "other.tar").unlink()
     assert (archive.stat().st_mode & 0o777, writer.run("date >>/data/b").exit_code) == (0o600, 0)
     assert "--force" in first.cli("backup", "create", archive).stderr
     assert "is in use as a home" in first.cli("backup", "restore", archive).stderr
@@ -37,6 +42,10 @@ def test_a_home_that_is_at_work_comes_back_elsewhere(own_daemon, tmp_path):
         (cut := tmp_path / "cut.tar").write_bytes(whole.read(1 << 20))
     assert "not a whole backup" in second.cli("backup", "restore", cut).stderr
     assert [path.name for path in second.home.iterdir()] == ["hutch.toml"]
+    (newer := second.home / "volumes/newer").parent.mkdir()
+    newer.touch()
+    assert "is in use as a home" in second.cli("backup", "restore", archive).stderr
+    newer.unlink()
     assert second.cli("backup", "restore", archive).returncode == 0
     archive.unlink()
     second.start()

@@ -8,6 +8,7 @@ import contextlib
 import os
 import random
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -240,9 +241,9 @@ if __name__ == "__main__":
     options, began = parser.parse_args(), time.monotonic()
     os.environ.pop("HUTCH_URL", None)
     if options.runbooks:
-        with contextlib.closing(World()) as own:
+        with contextlib.closing(World()) as own, contextlib.redirect_stdout(None):  # The drills' own is for pytest.
             for runbook, seconds in run_drills(own):
-                print(f"{runbook:<24}recovered in {seconds:.1f} s", flush=True)
+                print(f"{runbook:<24}recovered in {seconds:.1f} s", file=sys.__stdout__, flush=True)
         raise SystemExit
     print(f"seed {options.seed}", flush=True)
     with contextlib.closing(World()) as own:

@@ -2,6 +2,7 @@ import pytest
 from support import runtime
 from support.daemon import eventually
 from support.forge import TOKEN, commit, git
+from support.monitoring import metrics_of
 from support.tasks import events, outcome, output, run, submit
 
 from hutch import InvalidError, Sandbox, Secrets
@@ -103,3 +104,4 @@ def test_a_clone_has_limits_of_time_and_disk(own_daemon, world, forge):
     slow = run("true", repository={"url": forge.url("large")})
     assert (slow.last_seen.error, Sandbox.list()) == (f"It was still staging after {staging}s.", [])
     assert "it took over 0.5s" in events(slow, "retry")[0]
+    assert metrics_of(daemon)['hutch_errors_total{component="tasks",error_type="timeout",operation="git_clone"}'] == 1

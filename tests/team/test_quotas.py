@@ -1,8 +1,10 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support import runtime
 from support.daemon import Daemon, eventually
-from support.tasks import GATE, outcome
+from support.tasks import GATE, outcome, submit
 from support.team import Member
 from support.traffic import REACHED, outcomes, refusals
 from support.world import LAN, WEB
@@ -84,6 +86,30 @@ def test_tasks_wait_for_their_projects_quota(join):
             Task.submit({"agent": {"kind": "command", "command": "true"}, "sandbox": asked})
     first.cancel()
     assert (outcome(second), first.wait().state) == (("completed", None), "cancelled")
+
+
+def test_a_failed_sandbox_needs_a_place_to_be_restored(join):
+    join(quotas={"sandboxes": 1})
+    snapshot = (failed := Sandbox.create()).snapshot()
+    failed.start(f"sleep .1; {runtime.SUICIDE}")
+    eventually(lambda: failed.info().state == "failed")
+    with Sandbox.create(), pytest.raises(QuotaError, match="for sandboxes"):
+        failed.restore(snapshot)
+    assert failed.restore(snapshot).state == "running"
+
+
+def test_a_task_whose_place_is_taken_waits_past_its_stages_limit(own_daemon):
+    daemon = own_daemon(f"[pool]\nsize = 0\n[tasks.timeouts]\nprovisioning = {(limit := 4 * runtime.PATIENCE)}\n")
+    daemon.cli("project", "set", "default", "--sandboxes", "2")
+    with pytest.raises(QuotaError, match="needs 3"):
+        submit("false", attempts=3, lifecycle={"failure_action": "preserve"})
+    task, _ = submit("true", setup=GATE), Sandbox.create()
+    lost = Sandbox.get(eventually(lambda: task.info().sandbox))
+    daemon.cli("project", "set", "default", "--sandboxes", "1")
+    lost.destroy()
+    assert "quota" in eventually(lambda: task.info().waiting)
+    time.sleep(limit + 1)
+    assert task.info().state == "provisioning"
 
 
 def test_a_project_opens_no_private_address_unless_it_may(daemon, join):

@@ -10,7 +10,7 @@ from support.team import Member
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from hutch import AuthError, ForbiddenError, Sandbox, Secrets
+from hutch import AuthError, BuildError, ForbiddenError, Images, Sandbox, Secrets
 
 
 def test_the_commands(daemon):
@@ -64,6 +64,10 @@ def test_revoking_one_cuts_its_streams_and_ends_what_was_derived_from_it(daemon,
     }
     for each in (signed, f"{url}/e2b/sandbox/files?path=a"):
         assert httpx.get(each, headers=headers, trust_env=False).status_code == 401
+    other = {"X-API-KEY": f"e2b_{Member(daemon, project='default').token.encode().hex()}"}
+    httpx.get(f"{url}/e2b/sandboxes/{box.sandbox_id}", headers=other, trust_env=False).raise_for_status()
+    headers["E2b-Traffic-Access-Token"] = box.traffic_access_token
+    assert httpx.get(f"{url}/e2b/sandbox/contexts", headers=headers, trust_env=False).status_code == 401
 
 
 def test_one_expires_and_its_name_is_then_free(daemon):
@@ -87,7 +91,14 @@ def test_the_audit_log_has_each_change_through_each_interface_even_after_a_crash
     use_tools(daemon, "http", lambda tools: tools.text("destroy_sandbox", sandbox="audited"), token=member.token)
     key = {"X-API-KEY": f"e2b_{member.token.encode().hex()}"}
     made = member.http.post("/e2b/sandboxes", json={"templateID": "base"}, headers=key).json()["sandboxID"]
+    with pytest.raises(BuildError):
+        Images(**member.connection).build("bad", dockerfile="FROM base\nRUN false", progress=len)
+    ticket = member.http.post("/api/v1/dashboard/tickets").json()
+    member.http.post("/dashboard/sessions", json=ticket).raise_for_status()
+    other = Member(daemon)
     daemon.restart()
+    seen_there = [(each["token"], each["action"]) for each in daemon.report("audit", "--project", other.project)]
+    assert seen_there == [("default/(socket)", "set_project"), ("default/(socket)", "create_token")]
     entries = daemon.report("audit", "--token", member.name)
     assert [(each["interface"], each["action"], each["targets"], each["status"]) for each in entries] == [
         ("api", "create_sandbox", [sandbox.id], 201),
@@ -98,6 +109,9 @@ def test_the_audit_log_has_each_change_through_each_interface_even_after_a_crash
         ("api", "collect_garbage", [], 403),
         ("mcp", "destroy_sandbox", [sandbox.id], 200),
         ("e2b", "create", [made], 201),
+        ("api", "build_image", ["bad"], 200),
+        ("api", "build_image", ["bad"], BuildError.status),
+        ("api", "sign_in", [], 201),
     ]
     assert (entries[2]["path"].endswith("content /tmp/a b"), entries[0]["address"]) == (True, "127.0.0.1")
     shown = daemon.cli("audit").stdout

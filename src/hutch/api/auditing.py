@@ -18,6 +18,8 @@ class Auditing:
     def record(self, scope: Scope, interface: str, action: str, status: int, trickle: bool = False) -> None:
         """Of a `trickle` that goes on, one request in ten minutes."""
         caller, path, targets = scope["caller"], scope["path"][:500], list(dict.fromkeys(scope.get("targets", ())))
+        if ticket := scope.get("path_params", {}).get("ticket"):
+            path = path.replace(ticket, "-")
         if trickle:
             now, key = time.monotonic(), (caller.id, path, status, *targets)
             if now < self._trickles.get(key, 0):
@@ -29,4 +31,6 @@ class Auditing:
             path += "".join(f" {file:.500}" for file in parse_qs(query.decode("latin-1")).get("path", [])[-1:])
         who = {"project": caller.project, "token": caller.name, "address": (scope.get("client") or [None])[0]}
         what = {"interface": interface, "action": action, "path": path.replace("\0", "\ufffd")}
-        self._backlog.audit(who | what | {"targets": targets[:_MOST_TARGETS], "status": status})
+        self._backlog.audit(entry := who | what | {"targets": targets[:_MOST_TARGETS], "status": status})
+        if (other := scope.get("concerns", caller.project)) != caller.project and status < 400:
+            self._backlog.audit(entry | {"project": other, "token": f"{caller.project}/{caller.name}"})

@@ -21,6 +21,7 @@ from .e2b.door import E2bDoor
 _STALL_SECONDS = 300
 # As nginx logs a request whose client has gone.
 _UNANSWERED = 499
+_PROBES = ("/healthz", "/readyz")
 
 
 class Gate:
@@ -47,7 +48,8 @@ class Gate:
             try:
                 caller = door.identify(scope, headers)
             finally:
-                self._rate.spend(caller.project if caller else None)  # Callers without a token share one allowance.
+                # Callers without a token share one allowance, which must not use up that of a supervisor's probes.
+                self._rate.spend(scope["path"] if scope["path"] in _PROBES else caller.project if caller else None)
             scope["caller"] = caller
             if caller and effect is not Effect.NONE:
                 caller.require("user")
@@ -68,8 +70,9 @@ class Gate:
                 await door.app(scope, receive, send)
         finally:
             del self._under_way[task]
-            if effect is not Effect.NONE and scope["caller"] and "status" not in scope:
-                self._audit(scope, door, effect, _UNANSWERED)
+            status = scope.get("late_status") if "status" in scope else _UNANSWERED
+            if effect is not Effect.NONE and scope["caller"] and status:
+                self._audit(scope, door, effect, status)
         return None
 
     def _watching(self, scope: Scope, send: Send, door: Door, effect: Effect) -> Send:

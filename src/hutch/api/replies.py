@@ -64,7 +64,7 @@ class Stream(Response):
         watcher = asyncio.create_task(stop_when_the_client_goes())
         try:
             async with aclosing(self._pieces):
-                last = await self._send_pieces(send)
+                last = await self._send_pieces(scope, send)
         except asyncio.CancelledError:
             if not watcher.done() or sending.uncancel():
                 raise
@@ -74,7 +74,7 @@ class Stream(Response):
         if last is not None:
             await send({"type": "http.response.body", "body": last})
 
-    async def _send_pieces(self, send: Send) -> bytes | None:
+    async def _send_pieces(self, scope: Scope, send: Send) -> bytes | None:
         first = await anext(self._pieces, b"")
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         try:
@@ -82,6 +82,7 @@ class Stream(Response):
             async for piece in self._pieces:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
         except HutchError as error:
+            scope["late_status"] = error.status
             return self.last_words(error)
         return b""
 

@@ -26,18 +26,19 @@ def slo(parser: Parser, words: list[str]) -> None:
         return print_json(found)
     rows = [
         (
+            each.name,
             each.description,
             format_duration(each.window),
             f"{100 * each.target:g}%",
             None if each.attained is None else f"{each.attained:.2%}",
-            f"{each.budget_left:.0%}",
+            "spent" if each.budget_left < 0 else f"{each.budget_left:.0%}",
             *(None if rate is None else f"{rate:.3g}" for rate in each.burn_rate.values()),
             each.advice,
         )
         for each in found
     ]
     periods = [f"BURN {period.upper()}" for period in found[0].burn_rate]
-    return print_table([("OBJECTIVE", "WINDOW", "TARGET", "MET", "BUDGET LEFT", *periods, "ADVICE"), *rows])
+    return print_table([("NAME", "OBJECTIVE", "WINDOW", "TARGET", "MET", "BUDGET LEFT", *periods, "ADVICE"), *rows])
 
 
 def df(parser: Parser, words: list[str]) -> None:

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import IO
 
-from ..models.errors import ConflictError, UnreachableError, WaitTimeoutError
+from ..models.errors import ConflictError, InvalidError, UnreachableError, WaitTimeoutError
 from ..models.units import format_size, parse_duration
 from ..sdk.client import blocking_client
 from ..sdk.drive import drive
@@ -61,7 +61,9 @@ def create(parser: Parser, words: list[str]) -> None:
     options = parser.parse_args(words)
     if options.file == "-":
         return _receive(sys.stdout.buffer)
-    if (path := Path(options.file)).exists() and not options.force:
+    if (path := Path(options.file)).is_dir() or not path.parent.is_dir():
+        raise InvalidError(f"{path} is not a file in a directory that exists.")
+    if path.exists() and not options.force:
         raise ConflictError(f"{path} is there already. Name another file, or give --force.")
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete_on_close=False) as draft:
         _receive(draft)
@@ -73,7 +75,8 @@ def create(parser: Parser, words: list[str]) -> None:
 def restore(parser: Parser, words: list[str]) -> None:
     """Make a new home, at HUTCH_HOME, from an archive"""
     parser.add_argument("file", help="or - for standard input; it may be compressed")
-    file = parser.parse_args(words).file
+    if (file := parser.parse_args(words).file) != "-" and not Path(file).exists():
+        raise InvalidError(f"There is no file {file}.")
     become("restore", f"--archive={'/dev/stdin' if file == '-' else file}")
 
 

@@ -46,7 +46,7 @@ def summary_of(info: TaskInfo) -> str:
         details = [f"{states.count(state)} {state}" for state in dict.fromkeys(states)]
     else:
         details = [part for attempt in info.attempts for part in progress_of(attempt)]
-    return ", ".join(filter(None, [info.waiting, *details]))
+    return ", ".join(filter(None, [info.waiting and info.waiting.rstrip("."), *details]))
 
 
 class Printer:

@@ -37,6 +37,7 @@ def main() -> int:
         raise HostError("The daemon runs as root. Use sudo, or set HUTCH_URL and HUTCH_TOKEN to reach one.")
     if options.action == "restore":
         backup.restore(options.archive, home)
+        print(f"hutch: Restored into {home.path}. `hutch serve` starts it.", file=sys.stderr)
         return 0
     downloads.configure((config := load_config(home)).network)
     supplies = Supplies.gather(cache, config, options.runtime)

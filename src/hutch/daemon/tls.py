@@ -37,7 +37,8 @@ def tls_for(listener: socket.socket | None, settings: Listener, config: Config, 
         context.load_cert_chain(certificate, key, password="")
         return Tls(context, x509.load_pem_x509_certificate(certificate.read_bytes()).not_valid_after_utc)
     except (OSError, ValueError) as error:
-        raise HostError(f"{certificate} and {key} are not a certificate and its key, in PEM: {error}") from error
+        files = f"{certificate} and {key} are" if key != certificate else f"No tls_key is set, and {certificate} is"
+        raise HostError(f"{files} not a certificate and its key, in PEM: {error}") from error
 
 
 def _renew(config: Config, home: Home) -> None:

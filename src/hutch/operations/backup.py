@@ -18,6 +18,7 @@ from ..host.durable import flush
 from ..models.errors import ConflictError, DamagedError, HostError
 from ..models.health import BACKUP_END
 from ..sandboxes.service import Sandboxes
+from ..store import tasks as stored_tasks
 from ..store import volumes as stored_volumes
 from ..volumes import disk
 from ..volumes.catalog import file_of
@@ -58,6 +59,7 @@ async def _stage(home: Home, sandboxes: Sandboxes, staged: Path) -> None:
     try:
         with sandboxes.capacity.promising_disk(home.database.stat().st_size):
             await sandboxes.database.run(_take_a_moment, home, staged)
+        await asyncio.to_thread(_link_settled_tasks, home.tasks, staged / home.tasks.name)
         for volume in (staged / home.volumes.name).iterdir():
             with sandboxes.capacity.promising_disk(volume.stat().st_size):
                 await asyncio.to_thread(disk.copy, volume, draft := volume.with_suffix(".copy"))
@@ -75,11 +77,21 @@ def _take_a_moment(connection: sa.Connection, home: Home, staged: Path) -> None:
     for file in (home.config, home.key, home.authority, home.node, home.token, home.certificate, home.certificate_key):
         with contextlib.suppress(FileNotFoundError):
             shutil.copy2(file, staged)
-    for directory in (home.parts, home.snapshots, home.tasks):
-        _link_tree(directory, staged / directory.name)
+    node = home.node.read_text().strip()
+    (staged / home.tasks.name).mkdir(0o700)
+    unsettled = [home.tasks / record.uid for record in stored_tasks.unsettled(connection, node)]
+    for directory in filter(Path.exists, (home.parts, home.snapshots, *unsettled)):
+        _link_tree(directory, staged / directory.relative_to(home.path))
     (volumes := staged / home.volumes.name).mkdir(0o700)
-    for record in stored_volumes.on_node(connection, home.node.read_text().strip()):
+    for record in stored_volumes.on_node(connection, node):
         os.link(file_of(home.volumes, record.id), file_of(volumes, record.id))
+
+
+def _link_settled_tasks(source: Path, target: Path) -> None:
+    """They may be many, and their files no longer change, so the database need not wait for this."""
+    for directory in source.iterdir():
+        with contextlib.suppress(FileExistsError, FileNotFoundError):
+            _link_tree(directory, target / directory.name)
 
 
 def _link_tree(source: Path, target: Path) -> None:
@@ -98,7 +110,8 @@ def _link_tree(source: Path, target: Path) -> None:
 def restore(source: Path, home: Home) -> None:
     """All of it or nothing, into a home that has no state yet."""
     home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if home.database.exists() or home.is_served():
+    kept = (home.parts, home.snapshots, home.tasks, home.volumes)
+    if home.database.exists() or home.is_served() or any(any(directory.glob("*")) for directory in kept):
         raise ConflictError(f"{home.path} is in use as a home. Set HUTCH_HOME to a new directory.")
     shutil.rmtree(draft := home.path / ".restoring", ignore_errors=True)
     draft.mkdir(0o700)

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from ..models.health import Slo
-from ..sandboxes.pressure import used_share
+from ..sandboxes.pressure import used_inodes, used_share
 from ..sandboxes.service import Sandboxes
 from ..tasks.service import Tasks
 from ..telemetry.metrics import STAGES
@@ -68,11 +68,10 @@ class Gauges:
     def _of_the_host(self) -> Iterator[GaugeMetricFamily]:
         sandboxes = self.sandboxes
         disk, (total, available) = os.statvfs(sandboxes.workshop.directory), sandboxes.capacity.memory()
-        inodes = 1 - disk.f_favail / disk.f_files if disk.f_files else 0
         yield _gauge("storage_usage_bytes", "Of the home's file system", (disk.f_blocks - disk.f_bfree) * disk.f_frsize)
         yield _gauge("storage_available_bytes", "Of the home's file system", disk.f_bavail * disk.f_frsize)
         yield _gauge("storage_usage_percent", "Of the home's file system", 100 * used_share(disk))
-        yield _gauge("storage_inodes_usage_percent", "Of the home's file system", 100 * inodes)
+        yield _gauge("storage_inodes_usage_percent", "Of the home's file system", 100 * used_inodes(disk))
         yield _gauge("memory_usage_bytes", "Of the host", total - available)
         yield _gauge("memory_available_bytes", "Of the host", available)
         yield _gauge("load_per_core", "The host's load over a minute", os.getloadavg()[0] / (os.cpu_count() or 1))

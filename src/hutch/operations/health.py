@@ -3,14 +3,15 @@
 import asyncio
 import os
 import resource
+import tempfile
 from collections.abc import Awaitable
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from ..home import Home
-from ..host.durable import write_durably
 from ..models.errors import HutchError, UnavailableError
 from ..models.health import Check
-from ..sandboxes.pressure import CRITICAL, LEVELS, Shortage
+from ..sandboxes.pressure import CRITICAL, LEVELS, Shortage, used_inodes
 from ..sandboxes.service import Sandboxes
 from ..store import tallies
 from ..tasks.service import Tasks
@@ -47,11 +48,8 @@ class Health:
 
     async def depth(self) -> list[Check]:
         sandboxes, counts = self._sandboxes, {("uptime", 0): (0.0, 0.0)}
-        inodes, descriptors = os.statvfs(self._home.path), len(os.listdir("/proc/self/fd"))
-        used, most = (
-            1 - inodes.f_favail / inodes.f_files if inodes.f_files else 0,
-            resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        )
+        used, descriptors = used_inodes(os.statvfs(self._home.path)), len(os.listdir("/proc/self/fd"))
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         stuck = [
             f"{pool.image or pool.snapshot}: {pool.error}" for pool in sandboxes.pools.describe(None) if pool.error
         ]
@@ -59,7 +57,7 @@ class Health:
         ready, *tried = await asyncio.gather(
             self.readiness(),
             _trying("writes", "the database takes them", sandboxes.database.run(tallies.add, "", counts)),
-            _trying("files", "the home takes them", asyncio.to_thread(write_durably, self._home.path / "probe", "")),
+            _trying("files", "the home takes them", asyncio.to_thread(_write_in, self._home.path)),
             _trying("egress", "answers", self._ask_egress()),
         )
         checks = [
@@ -79,6 +77,12 @@ class Health:
     async def _ask_egress(self) -> None:
         if not await self._sandboxes.workshop.gateway.confirm():
             raise UnavailableError("its process is not running; see egress.log")
+
+
+def _write_in(directory: Path) -> None:
+    with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+        file.write(b"probe")
+        os.fsync(file.fileno())
 
 
 def _check(name: str, detail: str, warning: bool = False, failed: bool = False) -> Check:

@@ -43,7 +43,7 @@ class Caller:
         if _ROLES.index(self.role) < _ROLES.index(role):
             raise ForbiddenError(f"That needs the role {role}, and token {self.name} has the role {self.role}.")
         if of_the_host and self.project != DEFAULT_PROJECT:
-            raise ForbiddenError(f"That concerns the whole host, and needs a token of the project {DEFAULT_PROJECT}.")
+            raise ForbiddenError(f"That concerns the whole host, and needs the role {role} in {DEFAULT_PROJECT}.")
 
 
 class Tokens:
@@ -115,7 +115,7 @@ class Tokens:
             raise ConflictError("That is the home's own token. To replace it, remove its file and restart the daemon.")
         async with self._writing:
             if not (digest := self._named(project, name)):
-                raise NotFoundError(f"Project {project} has no token {name!r:.80}.")
+                raise NotFoundError(f"Project {project} has no token {name!r:.80}. If it is another's, name that.")
             await self._database.run(stored.remove, self._infos[digest])
             self._index({key: info for key, info in self._infos.items() if key != digest})
         self.on_revoked()

@@ -22,6 +22,7 @@ UNDER_WAY, UNCOUNTED = "under_way", "uncounted"
 class Admission:
     def __init__(self, projects: Projects, pressure: Pressure, directory: Directory) -> None:
         self.projects, self.pressure, self._directory = projects, pressure, directory
+        self._returning: set[str] = set()
         for what in needs(0, 0, 0):
             projects.meters[what] = partial(self._used, what)
 
@@ -32,6 +33,17 @@ class Admission:
             self.pressure.check(info.disk, with_memory=False)  # For memory it may wait its turn.
         if UNCOUNTED not in record.annotations:
             self.projects.check(info.project, needs(info.cpus, info.memory, info.disk))
+
+    @contextlib.contextmanager
+    def reviving(self, record: SandboxRecord) -> Iterator[None]:
+        """One that has failed gave up its place, and takes a new one."""
+        if record.info.state == "failed":
+            self.check(record)
+            self._returning.add(record.info.id)
+        try:
+            yield
+        finally:
+            self._returning.discard(record.info.id)
 
     async def check_image(self, project: str, registry: str | None) -> None:
         self.pressure.check()
@@ -48,7 +60,8 @@ class Admission:
         """Paused ones too, so that a quota never keeps one from waking."""
         for sandbox in self._directory:
             info = sandbox.info
-            if info.project == project and info.state != "failed" and UNCOUNTED not in sandbox.record.annotations:
+            alive = info.state != "failed" or info.id in self._returning
+            if info.project == project and alive and UNCOUNTED not in sandbox.record.annotations:
                 yield info
 
 

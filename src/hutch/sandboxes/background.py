@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-from ..models.errors import HutchError
+from ..models.errors import HostFullError, HutchError
 from ..telemetry.logs import log
 
 
@@ -34,5 +34,6 @@ class Background:
     def _done(self, task: asyncio.Task[Any]) -> None:
         del self._tasks[task]
         error = None if task.cancelled() else task.exception()
-        if error and not (isinstance(error, HutchError) and error.status < 500):
+        refusal = isinstance(error, HostFullError) or (isinstance(error, HutchError) and error.status < 500)
+        if error and not refusal:
             log.error("background work failed", error=str(error), exc_info=not isinstance(error, HutchError) and error)

@@ -69,6 +69,12 @@ class Builds:
     ) -> ImageInfo:
         """The uploads in `more` add to its context. Its steps let the `sudoer` use sudo."""
         await self._admission.check_image(project, None)
+        return await self.build_under_way(project, request, report, more, sudoer)
+
+    async def build_under_way(
+        self, project: str, request: BuildImage, report: Report, more: Sequence[str] = (), sudoer: str | None = None
+    ) -> ImageInfo:
+        """As part of work that was let in earlier, which neither a drain nor pressure turns away."""
         async with self._workshop.parts.workspace() as scratch:
             ids = filter(None, [request.context, *more])
             context = [self.uploads.take(project, id, scratch / f"context-{id}") for id in ids]

@@ -72,6 +72,10 @@ class Pressure:
             raise HostFullError(f"{why}. Try again later.")
 
 
+def used_inodes(status: os.statvfs_result) -> float:
+    return 1 - status.f_favail / status.f_files if status.f_files else 0
+
+
 def used_share(status: os.statvfs_result) -> float:
     """As `df` has it, which leaves out the blocks that are kept for root."""
     used = status.f_blocks - status.f_bfree

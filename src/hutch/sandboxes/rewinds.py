@@ -51,7 +51,7 @@ class Rewinds:
                 advice = "Create a sandbox from it instead."
                 raise ConflictError(f"Snapshot {target.label} is not in the history of {sandbox.label}. {advice}")
             paused_in = [self._snapshots[id] for id in [sandbox.record.paused_in] if id]
-            with self._snapshots.pinning(target.info.id, info.head):
+            with self._lifecycle.admission.reviving(sandbox.record), self._snapshots.pinning(target.info.id, info.head):
                 await self._rewind(sandbox, target, request.discard, key and f"{key}\n{fingerprint(request)}")
         automatic = [s for s in self._snapshots if s.info.sandbox == info.id and s.info.taken_by == "restore"]
         return await self._snapshots.delete([*automatic[: -self._kept], *paused_in])

@@ -173,9 +173,10 @@ class Retries:
             return await self._client.transport.sleep(random.uniform(0.1, 1) * _PAUSED_POLL_SECONDS)
         endpoint = self._client.endpoint
         if isinstance(error, Interrupted) and not self._daemon_expected():
-            hint = "Start one with `hutch serve --detach`." if endpoint.socket else "Check HUTCH_URL."
+            hint = "Start one with `hutch serve --detach`." if endpoint.socket else "Check HUTCH_URL, and its scheme."
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                hint = "Set HUTCH_CA_FILE to a copy of its $HUTCH_HOME/certificate.pem, and use a name that it has."
+                advice = "Use a name that it has, and set HUTCH_CA_FILE to it or to its authority's"
+                raise UnreachableError(f"The certificate at {endpoint} is not trusted ({error}). {advice}.") from None
             raise UnreachableError(f"No daemon answers at {endpoint} ({error}). {hint}") from None
         if time.monotonic() - self._since >= self._patience:
             if isinstance(error, Interrupted):

@@ -1,6 +1,7 @@
 """One attempt, from its first sandbox to its results, through as many sandboxes as it takes."""
 
 import contextlib
+import math
 import time
 from collections.abc import Awaitable
 from functools import partial
@@ -78,9 +79,8 @@ class Attempt:
 
     def _in_time[R](self, work: Awaitable[R]) -> Awaitable[R]:
         task = self._task
-        limit = task.stage_deadline(task.settings.timeouts.provisioning)
-        deadline = limit if task.info.state == "provisioning" else (task.deadline, task.timed_out())
-        return task.unless_condemned(self._number, work, deadline)
+        seconds = task.settings.timeouts.provisioning if task.info.state == "provisioning" else math.inf
+        return task.unless_condemned(self._number, work, partial(task.stage_deadline, seconds))
 
     async def _new(self) -> Sandbox:
         if sandbox := await self._from_a_checkpoint():
@@ -100,7 +100,7 @@ class Attempt:
         """Only to collect from, so a verdict does not stop it."""
         task = self._task
         limit = time.time() + task.settings.timeouts.provision, Failure("provisioning", "There was no room.")
-        if not (sandbox := await task.unless_condemned(None, self._from_a_checkpoint(), limit)):
+        if not (sandbox := await task.unless_condemned(None, self._from_a_checkpoint(), lambda: limit)):
             raise Failure("sandbox_lost", "It has no checkpoint.")
         return sandbox
 

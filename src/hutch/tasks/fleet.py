@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections.abc import Collection
 
 from ..models.errors import DamagedError, HostFullError, HutchError, QuotaInUseError, UnavailableError
@@ -52,6 +53,8 @@ class Fleet:
                     closing = self._sandboxes.lifecycle.closing
                     if not isinstance(error, HostFullError | QuotaInUseError) and not closing:
                         raise (Failure if error.status < 500 else Passing)("provisioning", error) from None
+                    if isinstance(error, QuotaInUseError) and task.info.state == "provisioning":
+                        task.journal.stage_began = time.time()  # This wait has only the task's own limit.
                     with task.waiting(str(error)):
                         await asyncio.sleep(_ROOM_SECONDS)
                 except OSError as error:

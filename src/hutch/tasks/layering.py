@@ -42,7 +42,7 @@ async def layer(task: Task, adapter: Cli) -> str:
 
         try:
             request = BuildImage(name=name, dockerfile="\n".join(lines), args=args, network=network)
-            await task.sandboxes.builds.build(project, request, report)
+            await task.sandboxes.builds.build_under_way(project, request, report)
         except (HutchError, OSError) as error:
             why = f"{last_lines(printed[0], 1)} ({error})" if isinstance(error, BuildError) else error
             raise Passing(

@@ -1,5 +1,6 @@
 """What a task's progress adds to the metrics, the objectives, its trace and the daemon's log."""
 
+import asyncio
 import contextlib
 import secrets
 import time
@@ -32,6 +33,8 @@ _JUDGED: dict[str, tuple[Objective, Histogram | None]] = {
 _PROVISION_SECONDS, _OVERTIME_SECONDS, _NOTICE_SECONDS = 300, 600, 60
 # The failures that are none of the agent's or the user's doing.
 _OURS = ("staging", "provisioning", "sandbox_lost", "collection", "push", "internal")
+# Why an operation is cancelled, when that is for its deadline.
+OVERDUE = "overdue"
 Attributes = Mapping[str, str | float | None]
 
 
@@ -58,10 +61,14 @@ class Reporter:
 
     @contextlib.contextmanager
     def operation(self, name: str, attempt: int | None = None) -> Iterator[None]:
-        """One that is cut off is not reported: it is no longer wanted, or the next daemon does it again."""
+        """One that is cut off early is not reported: it is no longer wanted, or the next daemon does it again."""
         began = time.time()
         try:
             yield
+        except asyncio.CancelledError as cut:
+            if OVERDUE in cut.args:
+                self.operated(name, attempt, began, "timeout")
+            raise
         except Exception as error:
             self.operated(name, attempt, began, error.kind if isinstance(error, Failure) else type(error).__name__)
             raise
@@ -121,8 +128,9 @@ class Reporter:
             self._backlog.judge(objective, not error)
         if histogram:
             histogram.labels("failure" if error else "success").observe(ended - began)
-        if name == "sandbox_provision" and not error:
-            self._backlog.judge("provision_latency", ended - began < _PROVISION_SECONDS)
+        slow = ended - began >= _PROVISION_SECONDS
+        if name == "sandbox_provision" and (slow or not error):
+            self._backlog.judge("provision_latency", not slow)
         self._span(name, secrets.token_hex(8), self._stage(), (began, ended), {"hutch.attempt": attempt}, error)
 
     def _id(self, *names: object) -> str:

@@ -59,14 +59,14 @@ class Scheduler:
     async def _admit(self) -> None:
         if not (queued := self.queued()):
             return
-        taken = self.taken()
+        taken, at_quota = self.taken(), set[str]()
         # Once one has to wait for room, so do those after it, or a large one might never start.
         no_room = f"The host is full: {why}." if (why := self._capacity.why_full()) else None
         if why := self._facilities.sandboxes.pressure.why_closed():
             no_room = f"{why}."
         for task in queued:
             try:
-                waiting = None if task.verdict(WHOLE_TASK) else await self._obstacle(task)
+                waiting = None if task.verdict(WHOLE_TASK) else await self._obstacle(task, at_quota)
             except Failure as failure:
                 task.journal.verdicts.setdefault(WHOLE_TASK, (failure.kind, failure.message))
             if not task.verdict(WHOLE_TASK):
@@ -81,7 +81,8 @@ class Scheduler:
             task.info.waiting = None
             self._engine.start(task)
 
-    async def _obstacle(self, task: Task) -> str | None:
+    async def _obstacle(self, task: Task, at_quota: set[str]) -> str | None:
+        """Once one has to wait for its project's quota, so do the project's later ones."""
         unfinished = []
         for id in task.journal.needs:
             if not (needed := task.needed.get(id) or await self._registry.get(task.info.project, id)):
@@ -95,17 +96,18 @@ class Scheduler:
         if unfinished:
             return f"It depends on {', '.join(unfinished[:5])}."
         try:
-            return self._over_quota(task) or next(
-                (why for circuit, why in self._circuits(task) if circuit.holding), None
-            )
+            if (project := task.info.project) in at_quota or self._over_quota(task):
+                at_quota.add(project)
+                return f"Project {project} is at its quota."
+            return next((why for circuit, why in self._circuits(task) if circuit.holding), None)
         except (HutchError, ValueError) as error:
             raise Failure("internal", f"Its manifest cannot be read: {error}") from None
 
-    def _over_quota(self, task: Task) -> str | None:
+    def _over_quota(self, task: Task) -> bool:
         """Tasks that have been let in count even before they have their sandboxes."""
         sandboxes, project = self._facilities.sandboxes, task.info.project
         if not sandboxes.projects.find(project).quotas:
-            return None
+            return False
         early = [each for each in self.at_work() if each.info.project == project and not each.info.sandbox]
         wanted = Counter[Resource]()
         for each in (task, *early):
@@ -114,9 +116,9 @@ class Scheduler:
             sandboxes.projects.check(project, wanted)
         except QuotaError as error:
             if early or isinstance(error, QuotaInUseError):
-                return f"Project {project} is at its quota."
+                return True
             raise Failure("provisioning", error) from None
-        return None
+        return False
 
     def _circuits(self, task: Task) -> list[tuple[Circuit, str]]:
         repository, found = task.manifest.repository, []

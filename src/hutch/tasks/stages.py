@@ -66,7 +66,7 @@ class Stages:
                 raise Failure("staging", f"Task {repository.from_task} has been removed.")
             await asyncio.to_thread(staging.inherit, task, parent)
         elif repository.remote:
-            limit = task.stage_deadline(task.settings.timeouts.staging)
+            limit = partial(task.stage_deadline, task.settings.timeouts.staging)
             await task.unless_condemned(WHOLE_TASK, staging.clone(task), limit)
 
     async def provision(self) -> None:
@@ -76,7 +76,7 @@ class Stages:
         if task.info.state != "provisioning":
             return
         if isinstance(adapter := adapter_for(task.manifest.agent), Cli) and not task.journal.image:
-            limit = task.stage_deadline(task.settings.timeouts.provisioning)
+            limit = partial(task.stage_deadline, task.settings.timeouts.provisioning)
             task.journal.image = await task.unless_condemned(WHOLE_TASK, layer(task, adapter), limit)
         if not task.info.attempts:
             task.info.attempts.append(AttemptInfo(1))
@@ -204,7 +204,7 @@ class Stages:
             return None
         limit = time.time() + task.settings.timeouts.completing, Failure("push", "The push took too long.")
         try:
-            task.info.pushed = await task.unless_condemned(WHOLE_TASK, staging.push(task, chosen.number), limit)
+            task.info.pushed = await task.unless_condemned(WHOLE_TASK, staging.push(task, chosen.number), lambda: limit)
         except Failure as failure:
             return failure
         task.log.note("pushed", f"{task.info.pushed} to {repository.push_branch}", once=True)

@@ -161,8 +161,11 @@ class Submissions:
         if self._sandboxes.capacity.disk_spare() <= 0:
             raise disk_full()
         self._sandboxes.pressure.check(manifest.sandbox.disk or self._sandboxes.config.limits.disk)
+        # Attempts that fail and are preserved keep their places, so the last may need as many as there are attempts.
+        at_once = manifest.attempts if manifest.lifecycle.failure_action == "preserve" else 1
+        wanted = needs_of(manifest, self._sandboxes.config.limits)
         with contextlib.suppress(QuotaInUseError):  # It can wait for that.
-            self._sandboxes.projects.check(project, needs_of(manifest, self._sandboxes.config.limits))
+            self._sandboxes.projects.check(project, {what: at_once * each for what, each in wanted.items()})
         self._sandboxes.projects.check(project, {"tasks": 1})
         self._arriving[project] += 1
         try:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -25,10 +25,11 @@ from .facilities import Facilities
 from .failure import Failure
 from .log import Log
 from .news import News
-from .reporting import Reporter
+from .reporting import OVERDUE, Reporter
 from .retries import delay
 
 # In place of an attempt's number.
+type Deadline = tuple[float, Failure]
 WHOLE_TASK = 0
 
 
@@ -120,20 +121,20 @@ class Task:
             self.journal.verdicts[attempt] = failure.kind, failure.message
         await self.save()
 
-    async def unless_condemned[R](self, attempt: int | None, work: Awaitable[R], deadline: tuple[float, Failure]) -> R:
-        """For work that can be dropped at any point. With no `attempt`, only the deadline stops it."""
+    async def unless_condemned[R](self, attempt: int | None, work: Awaitable[R], deadline: Callable[[], Deadline]) -> R:
+        """For work that can be dropped at any point. With no `attempt`, only the deadline stops it, which may move."""
         working = asyncio.ensure_future(work)
         working.add_done_callback(lambda _: self.news.tell())
         try:
-            if not self.verdict(attempt):
-                await self.news.until(lambda: working.done() or self.verdict(attempt), deadline[0] - time.time())
+            while not (working.done() or self.verdict(attempt)) and (left := deadline()[0] - time.time()) > 0:
+                await self.news.until(lambda: working.done() or self.verdict(attempt), left)
             if working.done():
                 return working.result()
-            raise self.verdict(attempt) or deadline[1]
+            raise self.verdict(attempt) or deadline()[1]
         finally:
-            await end(working)
+            await end(working, why=OVERDUE if time.time() >= deadline()[0] else None)
 
-    def stage_deadline(self, seconds: float) -> tuple[float, Failure]:
+    def stage_deadline(self, seconds: float) -> Deadline:
         if (limit := self.journal.stage_began + seconds) >= self.deadline:
             return self.deadline, self.timed_out()
         return limit, Failure("timeout", f"It was still {self.info.state} after {format_duration(seconds)}.")

@@ -22,13 +22,17 @@ def signing_secret(keyring: Keyring, project: str) -> str:
     return "whsec_" + base64.b64encode(_key(keyring, project)).decode()
 
 
+async def _send_in_time(task: Task) -> None:
+    limit = time.time() + task.settings.timeouts.provision, Passing("internal", "There was no room to send it.")
+    with task.report.operation("webhook"):
+        await task.unless_condemned(None, _send(task), lambda: limit)
+
+
 async def notify(task: Task) -> None:
     info, journal, policy = task.info, task.journal, task.settings.retries.webhook
     while not await task.news.until(lambda: info.webhook != "due", journal.webhook_after - time.time()):
         try:
-            limit = time.time() + task.settings.timeouts.provision, Passing("internal", "There was no room to send it.")
-            with task.report.operation("webhook"):
-                await task.unless_condemned(None, _send(task), limit)
+            await _send_in_time(task)
         except Failure as failure:
             journal.webhook_tries += 1
             again = isinstance(failure, Passing) and journal.webhook_tries < policy.attempts

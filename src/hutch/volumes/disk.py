@@ -40,9 +40,14 @@ def mount(file: Path, target: Path) -> Path:
 
 
 def copy(file: Path, target: Path) -> None:
-    """As of one moment, for which its writers wait. In a process that thaws it even if the daemon dies."""
+    """As of one moment, for which its writers wait. In a process that thaws it even if the daemon dies.
+
+    Copies take turns, or one would thaw it under another.
+    """
     script = """
     flock "$1" mount -n -t ext4 -o "$4" "$1" "$3"
+    exec 9<"$3/"
+    flock 9
     trap 'fsfreeze --unfreeze "$3"' EXIT
     fsfreeze --freeze "$3"
     cp --reflink=auto --sparse=auto "$1" "$2"

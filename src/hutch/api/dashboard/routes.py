@@ -71,7 +71,8 @@ async def issue_ticket(request: Request) -> Response:
 async def sign_in(request: Request, shown: SignIn) -> Response:
     holder, ends = _tickets.pop(shown.ticket, (None, 0))
     if not holder or ends < time.monotonic():
-        raise AuthError("This link has been used, or has expired. `hutch dashboard` gives another.")
+        raise AuthError("This link has been used, or has expired. Ask for another.")
+    request.scope["auditing"].record({**request.scope, "caller": holder}, "api", "sign_in", 201)
     return Json(Session(node(request).operations.tokens.session_for(holder)), 201)
 
 

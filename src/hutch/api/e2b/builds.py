@@ -76,9 +76,9 @@ class Build:
 class TemplateBuilds:
     def __init__(self, sandboxes: Sandboxes) -> None:
         self._sandboxes = sandboxes
-        self._builds: dict[str, Build] = {}
-        # For the ticket in each upload's URL, its caller and its files' hash. For a project's hash, its uploads.
-        self._expected: dict[str, tuple[Caller, str]] = {}
+        self._builds = defaultdict[str, dict[str, Build]](dict)
+        # By project, for the ticket in each upload's URL, its caller and its files' hash. For a hash, its uploads.
+        self._expected = defaultdict[str, dict[str, tuple[Caller, str]]](dict)
         self._uploaded = defaultdict[tuple[str, str], list[str]](list)
 
     def open(self, project: str, name: str, tags: list[str], asked: NewBuild) -> str:
@@ -86,7 +86,7 @@ class TemplateBuilds:
         image, lifetime = f"{catalog.BUILT}{name}:{id.hex[:12]}", 2 * READY_SECONDS
         trial = native(CreateSandbox, image=image, cpus=asked.cpu_count, memory=memory, ttl=lifetime)
         _keep(
-            self._builds,
+            self._builds[project],
             _MOST_KEPT,
             str(id),
             Build(project, trial, native(TakeSnapshot, tags=catalog.labels(name, tags))),
@@ -94,23 +94,24 @@ class TemplateBuilds:
         return str(id)
 
     def find(self, project: str, id: str) -> Build:
-        if not (build := self._builds.get(id)) or build.project != project:
+        if not (build := self._builds[project].get(id)):
             raise NotFoundError(f"There is no build {id!r:.80}. It may have ended when the daemon restarted.")
         return build
 
     def expect_upload(self, caller: Caller, files: str) -> str:
-        _keep(self._expected, _MOST_UPLOADS, ticket := secrets.token_hex(32), (caller, files))
+        _keep(self._expected[caller.project], _MOST_UPLOADS, ticket := secrets.token_hex(32), (caller, files))
         return ticket
 
     def uploader(self, ticket: str) -> Caller:
-        if ticket not in self._expected:
-            raise AuthError("This upload's URL has been used, or has expired.")
-        return self._expected[ticket][0]
+        for expected in self._expected.values():
+            if ticket in expected:
+                return expected[ticket][0]
+        raise AuthError("This upload's URL has been used, or has expired.")
 
     async def receive(self, ticket: str, content: AsyncIterable[bytes]) -> None:
-        id = await self._sandboxes.builds.uploads.receive(self.uploader(ticket).project, content)
-        if expected := self._expected.pop(ticket, None):
-            self._uploaded[expected[0].project, expected[1]].append(id)
+        id = await self._sandboxes.builds.uploads.receive(project := self.uploader(ticket).project, content)
+        if expected := self._expected[project].pop(ticket, None):
+            self._uploaded[project, expected[1]].append(id)
 
     def start(self, build: Build, plan: Plan) -> None:
         if build.status != "waiting":

@@ -21,13 +21,14 @@ TRAFFIC = b"e2b-traffic-access-token"
 _HOLDERS = "e2b_holders"
 
 
-def traffic_token(keyring: Keyring, id: str) -> str:
-    """It is made to be handed on, and lasts as long as its sandbox."""
-    return keyring.sign(f"e2b traffic {id}").hex()
+def traffic_token(keyring: Keyring, id: str, holder: str) -> str:
+    """It is made to be handed on, and opens its sandbox's ports for as long as that lasts."""
+    return f"{holder}.{keyring.sign(f'e2b traffic {id} {holder}').hex()}"
 
 
-def has_traffic_token(keyring: Keyring, id: str, shown: bytes) -> bool:
-    return hmac.compare_digest(traffic_token(keyring, id).encode(), shown)
+def traffic_holder(keyring: Keyring, id: str, shown: bytes) -> str | None:
+    holder = shown.partition(b".")[0].decode("latin-1")
+    return holder if hmac.compare_digest(traffic_token(keyring, id, holder).encode(), shown) else None
 
 
 def held_by(caller: Caller) -> dict[str, object]:
@@ -55,17 +56,16 @@ class Credentials:
         return caller
 
     def visitor(self, headers: Headers, about_contexts: bool) -> tuple[Sandbox, Caller]:
-        """The SDKs send only the traffic token with calls about contexts, which then go for its first holder's."""
+        """The SDKs send only the traffic token with calls about contexts."""
         sandbox = self._sandboxes.directory.get(id := headers.get(b"e2b-sandbox-id", b"").decode("latin-1"))
         caller = self._tokens.holder(f"e2b sandbox {id}", headers.get(b"x-access-token", b""))
-        by_traffic = (
-            not caller and about_contexts and has_traffic_token(self._sandboxes.keyring, id, headers.get(TRAFFIC, b""))
-        )
-        if (caller or by_traffic) and not sandbox:
+        if not caller and about_contexts:
+            caller = self._tokens.with_id(traffic_holder(self._sandboxes.keyring, id, headers.get(TRAFFIC, b"")) or "")
+        if not caller:
+            raise AuthError("The sandbox's access token is missing or wrong, or the API key that got it has ended.")
+        if not sandbox:
             raise gone()
-        if sandbox and (caller := next(self._holders(sandbox), None) if by_traffic else caller):
-            return sandbox, caller
-        raise AuthError("The sandbox's access token is missing or wrong, or the API key that got it has ended.")
+        return sandbox, caller
 
     def holder_of_volume(self, id: str, headers: Headers) -> Caller:
         if not (

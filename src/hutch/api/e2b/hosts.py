@@ -6,7 +6,7 @@ import time
 from ...network.http_relay import Answer
 from ...sandboxes.previews import Ticket
 from ...sandboxes.service import Sandboxes
-from .credentials import TRAFFIC, has_traffic_token
+from .credentials import TRAFFIC, traffic_holder
 from .notes import made_for_e2b, notes_of
 
 _LABEL = re.compile(r"([1-9]\d{0,4})-([0-9a-f]{16})", re.ASCII)
@@ -21,6 +21,6 @@ def ticket(sandboxes: Sandboxes, label: str, shown: bytes) -> Ticket | None:
     if not made_for_e2b(sandbox):
         return None
     public = notes_of(sandbox).network.get("allowPublicTraffic", True)
-    if not public and not has_traffic_token(sandboxes.keyring, parts[2], shown):
+    if not public and not traffic_holder(sandboxes.keyring, parts[2], shown):
         raise Answer(403, f"This sandbox's ports need its traffic access token, in {TRAFFIC.decode()}.")
     return Ticket(sandbox, int(parts[1]), time.time() + _LONGEST_CONNECTION)

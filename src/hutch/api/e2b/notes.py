@@ -58,8 +58,8 @@ def find(request: Request, failed_too: bool = False) -> Sandbox:
     return sandbox
 
 
-async def wake(sandboxes: Sandboxes, sandbox: Sandbox) -> None:
+async def wake(sandboxes: Sandboxes, sandbox: Sandbox, may_resume: bool = True) -> None:
     """Raises unless it then takes calls."""
-    if paused_until_resumed(sandbox) and (notes := notes_of(sandbox)).auto_resume:
+    if may_resume and paused_until_resumed(sandbox) and (notes := notes_of(sandbox)).auto_resume:
         await sandboxes.pauses.resume(sandbox, max(notes.timeout, _SHORTEST_AFTER_WAKING))
     await sandbox.channel.reach()

@@ -226,12 +226,12 @@ async def metrics(request: Request) -> Response:
 async def _handle(request: Request, sandbox: Sandbox) -> dict[str, object]:
     """What an SDK needs to call it."""
     acted_on(request, sandbox.info.id)
-    reads_only = caller(request).role == "read-only"
+    traffic = traffic_token(service(request).keyring, sandbox.info.id, caller(request).id)
     service(request).usage.follow(sandbox)
     return _identity(sandbox) | {
         "domain": urlsplit(node(request).previews).netloc.removeprefix("*."),
         "envdAccessToken": await Credentials(node(request)).for_sandbox(sandbox, caller(request)),
-        "trafficAccessToken": None if reads_only else traffic_token(service(request).keyring, sandbox.info.id),
+        "trafficAccessToken": None if caller(request).role == "read-only" else traffic,
     }
 
 

@@ -12,7 +12,7 @@ from ...models.fields import GuestPath, User
 from ...models.fields import Request as Native
 from ...sandboxes import processes
 from ...sandboxes.sandbox import Sandbox
-from ..context import service
+from ..context import caller, service
 from .catalog import HOME, USER
 from .notes import Notes, notes_of, wake
 from .routing import native
@@ -33,7 +33,7 @@ class Visit:
 
     @classmethod
     async def begin(cls, request: Request) -> Visit:
-        await wake(service(request), sandbox := request.scope["sandbox"])
+        await wake(service(request), sandbox := request.scope["sandbox"], caller(request).role != "read-only")
         if not (giving := give_sudo(sandbox, service(request).background)).done():
             await asyncio.shield(giving)
         scheme, _, login = request.headers.get("authorization", "").partition(" ")

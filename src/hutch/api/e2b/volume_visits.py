@@ -9,7 +9,7 @@ from ...models.access import READ_ONLY, NetworkRules
 from ...models.errors import ConflictError
 from ...models.requests import CreateSandbox
 from ...sandboxes import files
-from ...sandboxes.admission import UNCOUNTED
+from ...sandboxes.admission import UNCOUNTED, UNDER_WAY
 from ...sandboxes.sandbox import Sandbox
 from ...sandboxes.service import Sandboxes
 from ...store.volumes import VolumeRecord
@@ -76,7 +76,8 @@ async def _arrive(sandboxes: Sandboxes, volume: VolumeRecord, visits: _Visits) -
         if id := users.writer or next(iter(users.readers), None):
             return await sandboxes.directory.find(volume.project, id)
         wanted = CreateSandbox(volumes={_MOUNT: volume.name}, network=NetworkRules.model_validate("none"))
-        visits.made, _ = await sandboxes.create(volume.project, wanted, None, {_MARK: volume.name, UNCOUNTED: True})
+        marks = {_MARK: volume.name, UNCOUNTED: True, UNDER_WAY: True}
+        visits.made, _ = await sandboxes.create(volume.project, wanted, None, marks)
         return visits.made
 
 

@@ -124,6 +124,7 @@ async def undrain(request: Request) -> Response:
 @router.post("/api/v1/backups", status_code=200, response_class=Stream, dependencies=[OPERATOR])
 async def back_up(request: Request) -> Response:
     """The whole home, keys and all, as a tar archive."""
+    await node(request).operations.backlog.deliver()
     return Stream(backup.archive(node(request).operations.home, service(request)))
 
 

@@ -40,6 +40,7 @@ async def list_projects(request: Request) -> Response:
 @router.put("/projects/{project}", response_model=ProjectInfo, dependencies=[OPERATOR])
 async def set_project(request: Request, project: ProjectName, change: SetProject | None = None) -> Response:
     """Makes it, or changes it."""
+    request.scope["concerns"] = project
     await service(request).set_project(project, change or SetProject())
     return Json(service(request).projects.describe(project))
 
@@ -52,7 +53,7 @@ async def list_tokens(request: Request, project: ProjectName | None = None) -> R
 @router.post("/tokens", status_code=201, response_model=TokenInfo, dependencies=[ADMIN])
 async def create_token(request: Request, wanted: CreateToken) -> Response:
     """This reply alone has the token."""
-    owner = _reach(request, wanted.project) or caller(request).project
+    request.scope["concerns"] = owner = _reach(request, wanted.project) or caller(request).project
     acted_on(request, f"{owner}/{wanted.name}")
     return Json(await service(request).background.finish(node(request).operations.tokens.create(owner, wanted)), 201)
 
@@ -60,7 +61,7 @@ async def create_token(request: Request, wanted: CreateToken) -> Response:
 @router.delete("/tokens/{token}", status_code=204, dependencies=[ADMIN])
 async def revoke_token(request: Request, token: str, project: ProjectName | None = None) -> Response:
     """Its requests that are under way have been cut off when this returns."""
-    owner = _reach(request, project) or caller(request).project
+    request.scope["concerns"] = owner = _reach(request, project) or caller(request).project
     acted_on(request, f"{owner}/{token:.80}")
     request.scope["revoking"] = True
     await service(request).background.finish(node(request).operations.tokens.revoke(owner, token))

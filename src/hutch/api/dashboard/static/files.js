@@ -28,7 +28,7 @@ export function Files({ sandbox }) {
       </header>
       ${isFile
         ? html`<${Content} url=${content} />`
-        : html`<${Listing} base=${base} path=${path} open=${(entry) => open(entry).catch((error) => tell(error.message, "bad"))} />`}
+        : html`<${Listing} base=${base} path=${path} open=${(entry) => open(entry).catch((error) => tell(`${entry.name}: ${error.message}`, "bad"))} />`}
     <//>
   `;
 }

@@ -44,7 +44,7 @@ async function* events(reply) {
 }
 
 async function follow(path, query, show, leaving) {
-  let excerpt, cursor;
+  let excerpt, cursor, landed, jumpsHelp;
   while (!leaving.aborted) {
     await untilVisible();
     const hidden = new AbortController();
@@ -53,7 +53,9 @@ async function follow(path, query, show, leaving) {
       const reply = await request(withQuery(path, { ...query, cursor }), { signal: AbortSignal.any([leaving, hidden.signal]) });
       if (!cursor) {
         excerpt = new Excerpt(query.tail);
-        excerpt.cut = reply.headers.get("Hutch-Cursor") !== "0";
+        jumpsHelp = landed !== reply.headers.get("Hutch-Cursor");
+        landed = reply.headers.get("Hutch-Cursor");
+        excerpt.cut = landed !== "0";
       }
       // Where it was when it last had to wait for more.
       let level = Number(reply.headers.get("Hutch-Cursor"));
@@ -67,7 +69,7 @@ async function follow(path, query, show, leaving) {
         }
         show({ excerpt });
         lastRead = performance.now();
-        if (cursor - level > 8 * query.tail) break;
+        if (jumpsHelp && cursor - level > 8 * query.tail) break;
       }
       cursor = undefined; // It is far behind, and jumps to the end.
       await sleep(250);
@@ -111,7 +113,7 @@ export function Log({ task }) {
   }
 
   const block = (each) => html`
-    <div key=${each.key} class=${each.stream} data-attempt=${several && !attempt ? each.attempt : null}>${each.text.replace(ESCAPES, "")}</div>
+    <div key=${each.key} class=${each.stream} data-attempt=${several && !attempt ? each.attempt : null}>${each.text.replace(/\r(?=[^\r\n])/g, "\n").replace(ESCAPES, "")}</div>
   `;
   const controls = html`
     <div class="actions">

@@ -52,7 +52,7 @@ function Toast() {
   const [told, setTold] = useState(null);
   useEvent("tell", (event) => setTold(event.detail));
   useEffect(() => {
-    const timer = told?.tone === "good" && setTimeout(() => setTold(null), 5000);
+    const timer = told && setTimeout(() => setTold(null), told.tone === "good" ? 5000 : 20_000);
     return () => clearTimeout(timer);
   }, [told]);
   return html`

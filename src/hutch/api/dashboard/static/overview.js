@@ -21,13 +21,13 @@ export function Overview() {
     ${status.drained && html`<${Notice} tone="warn">The host is drained, and takes no new work until <code>hutch node undrain</code>.<//>`}
     ${status.full && html`<${Notice} tone="warn">The host is full: ${status.full}.<//>`}
     <div class="figures">
-      <${Figure} name="Level" value=${html`<${Badge} state=${status.level} />`}>${status.pressure ?? "There is room for new work"}<//>
+      <${Figure} name="Level" value=${html`<${Badge} state=${status.level} />`}>${status.pressure ?? "Nothing is running short"}<//>
       <${Figure} name="Sandboxes" link="#/sandboxes" value=${count(status.running)}>running, with ${status.paused} paused and ${status.failed} failed<//>
       <${Figure} name="Tasks" link="#/tasks" value=${count(status.tasks_running)} share=${status.tasks_running / status.tasks_limit}>
         of ${status.tasks_limit} at once, with ${count(status.tasks_queued)} queued
       <//>
-      <${Figure} name="Memory" value=${size(status.memory_available)} share=${1 - status.memory_available / memory}>free of ${size(memory)}<//>
-      <${Figure} name="Storage" value=${size(status.disk_available)} share=${1 - status.disk_available / disk}>free of ${size(disk)}<//>
+      <${Figure} name="Memory" value=${size(memory - status.memory_available)} share=${1 - status.memory_available / memory}>used, and ${size(status.memory_available)} free<//>
+      <${Figure} name="Storage" value=${size(disk - status.disk_available)} share=${1 - status.disk_available / disk}>used, and ${size(status.disk_available)} free<//>
     </div>
     <div class="columns"><${Pools} /><${Quotas} project=${status.project} /></div>
     ${status.project === "default" && html`<${Slos} />`}
@@ -51,7 +51,7 @@ function Pools() {
         ${({ pools }) =>
           pools.length
             ? html`<${Table} rows=${pools} keyOf=${nameOf} columns=${columns} />`
-            : html`<${Empty} title="No pools" command="hutch pool set base --size 4">A pool keeps sandboxes ready, so that a create takes milliseconds.<//>`}
+            : html`<${Empty} title="No pools" command="hutch pool set base --size 2">A pool keeps sandboxes ready, so that a create takes milliseconds.<//>`}
       <//>
     <//>
   `;

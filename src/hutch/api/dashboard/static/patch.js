@@ -9,6 +9,15 @@ const LINES_OPEN = 2000;
 const LINES_AT_ONCE = 2000;
 const KINDS = { "+": "added", "-": "removed", " ": "same" };
 
+const ESCAPED = { a: "\x07", b: "\b", t: "\t", n: "\n", v: "\v", f: "\f", r: "\r" };
+
+// Git quotes an unusual name as C does, with each byte beyond ASCII in octal.
+function unquoted(name) {
+  const byte = (_, code) => (code.length === 3 ? String.fromCharCode(parseInt(code, 8)) : (ESCAPED[code] ?? code));
+  const bytes = () => Uint8Array.from(name.slice(1, -1).replace(/\\([0-7]{3}|.)/g, byte), (each) => each.charCodeAt(0));
+  return name.startsWith('"') ? new TextDecoder().decode(bytes()) : name;
+}
+
 function parse(text) {
   const files = [];
   let file, before, after;
@@ -16,7 +25,7 @@ function parse(text) {
     const hunk = line.match(/^@@ -(\d+)\S* \+(\d+)/);
     if (line.startsWith("diff --git ")) {
       const names = line.slice(11);
-      files.push((file = { name: names.slice(Math.ceil(names.length / 2)).replace(/^("?)b\//, "$1"), lines: [], added: 0, removed: 0 }));
+      files.push((file = { name: unquoted(names.slice(Math.ceil(names.length / 2))).slice(2), lines: [], added: 0, removed: 0 }));
     } else if (!file || file.note === "binary") {
       continue;
     } else if (hunk) {
@@ -27,9 +36,9 @@ function parse(text) {
       if (kind) file.lines.push({ kind, text: line, before: kind !== "added" && before++, after: kind !== "removed" && after++ });
       if (kind in file) file[kind]++;
     } else if (line.startsWith("rename from ")) {
-      file.note = `renamed from ${line.slice(12)}`;
+      file.note = `renamed from ${unquoted(line.slice(12))}`;
     } else if (line.startsWith("rename to ")) {
-      file.name = line.slice(10);
+      file.name = unquoted(line.slice(10));
     } else {
       file.note = line === "GIT binary patch" ? "binary" : (line.match(/^(new|deleted) file|^new mode \d+/)?.[0] ?? file.note);
     }
@@ -40,7 +49,7 @@ function parse(text) {
 function File({ file, startsOpen }) {
   const [open, setOpen] = useState(startsOpen);
   const [shown, setShown] = useState(LINES_AT_ONCE);
-  const row = (line) => html`<tr class=${line.kind}><td>${line.before}</td><td>${line.after}</td><td>${line.text}</td></tr>`;
+  const row = (line) => html`<tr class=${line.kind}><td>${line.before}</td><td>${line.after}</td><td>${line.text.replace("\r", "␍")}</td></tr>`;
   const rows = useMemo(() => open && file.lines.slice(0, shown).map(row), [file, open, shown]);
   return html`
     <details class="diff" open=${open} onToggle=${(event) => setOpen(event.target.open)}>
@@ -74,6 +83,6 @@ export function Patch({ task, attempt }) {
       ${cut && html`<${Notice} tone="warn">This is only its start. Download it to see the rest.<//>`}
     `;
   }
-  const save = html`<${Action} reads act=${() => download(path, "changes.patch")}>Download patch<//>`;
+  const save = html`<${Action} reads act=${() => download(path, "changes.patch")} label="Download patch">Download<//>`;
   return html`<${Card} title="Patch, ${size(attempt.patch_size)}" aside=${save}><${Loaded} of=${live}>${list}<//><//>`;
 }

@@ -32,14 +32,14 @@ function Sandbox({ sandbox, tab, refresh }) {
     Task: tags["task-role"] && tags.task && html`<a href=${at`#/tasks/${tags.task}`}>${tags.task}</a>`,
     Id: sandbox.id,
   };
+  const toggle = { running: "Pause", paused: "Resume" }[state]; // One button, which keeps the focus.
   const takesCalls = state === "running" || ["idle", "shutdown"].includes(sandbox.paused_by);
   const asleep = html`<${Card}><${Empty} title="The sandbox is ${state}">${state === "paused" && "Resume it first."}<//><//>`;
   return html`
     <${Heading} title=${sandbox.name ?? sandbox.id}>
       <${Badge} state=${state} /><${Tags} of=${tags} />
       <div class="actions">
-        ${state === "running" && html`<${Action} act=${() => call("POST", `${path}/pause`).then(refresh)}>Pause<//>`}
-        ${state === "paused" && html`<${Action} act=${() => call("POST", `${path}/resume`).then(refresh)}>Resume<//>`}
+        ${toggle && html`<${Action} act=${() => call("POST", `${path}/${toggle.toLowerCase()}`).then(refresh)}>${toggle}<//>`}
         ${state !== "destroyed" &&
         html`<${Action} act=${() => call("DELETE", path).then(refresh)} question="Destroy this sandbox, with its files? Its snapshots stay.">Destroy<//>`}
       </div>

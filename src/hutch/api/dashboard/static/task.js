@@ -18,7 +18,7 @@ export function TaskPage({ id, tab }) {
 
 function Task({ task, tab, refresh }) {
   const path = at`/tasks/${task.id}`;
-  const cancel = () => call("POST", `${path}/cancel`, { reason: "from the dashboard" }).then(refresh);
+  const cancel = () => call("POST", `${path}/cancel`, { reason: "someone asked on the dashboard" }).then(refresh);
   const retry = async () => (location.hash = `#/tasks/${(await call("POST", `${path}/retry`, {})).id}`);
   const facts = {
     Agent: task.agent,

@@ -37,7 +37,8 @@ export function TaskList({ query }) {
   const terms = text.split(/\s+/).filter(Boolean);
   const [label, search] = [terms.filter((term) => term.includes("=")), terms.filter((term) => !term.includes("="))];
   const pages = usePages(show, text);
-  const live = useLive(withQuery("/tasks", { state: FILTERS[show], label, search: search.join(" "), limit: 50, cursor: pages.cursor }), 1000);
+  const interval = terms.length ? 5000 : 1000; // A search may read through all of the project's tasks.
+  const live = useLive(withQuery("/tasks", { state: FILTERS[show], label, search: search.join(" "), limit: 50, cursor: pages.cursor }), interval);
   const filter = (change) => location.replace(withQuery("#/tasks", { show, search: text, ...change }));
   const nothing =
     show === "All" && !terms.length

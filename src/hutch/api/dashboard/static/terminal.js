@@ -117,7 +117,7 @@ export function Terminal({ sandbox }) {
       const ended = (message) => leaving.signal.aborted || setEnd(message);
       runShell(sandbox.id, element.current, leaving.signal).then(
         (process) => ended(`The shell ended with exit code ${process.exit_code}.`),
-        (error) => ended(error.message),
+        (error) => ended(error.code === "rewound" ? "The sandbox was rewound, which ended this shell." : error.message),
       );
     }
     return () => leaving.abort();
