@@ -265,7 +265,13 @@ def test_a_read_only_token_changes_nothing_by_other_ways(daemon, owner):
             reply = reader.http.request(method, path.format(**owner.by_id), json={}, headers=headers)
             assert reply.status_code == (401 if path == "/files" or "{ticket}" in path else 403), path
     assert reader.http.get("/e2b/sandbox/files?path=/etc/hostname", headers=headers).text == f"{sandbox}\n"
-    key = {"X-API-KEY": key_for(owner.token)}
+    owner.http.delete(f"/api/v1/tokens/{reader.name}").raise_for_status()
+    assert [image.name for image in Images(**owner.connection).list()] == ["their-image", "base"]
+
+
+def test_nor_does_it_resume_a_sandbox_that_resumes_when_it_is_used(daemon):
+    reader = Member(daemon, "read-only", (owner := Member(daemon)).project)
+    key, headers = {"X-API-KEY": key_for(owner.token)}, {"X-API-KEY": key_for(reader.token)}
     asked = {"templateID": "base", "autoPause": True, "autoResume": {"enabled": True}}
     headers["E2b-Sandbox-Id"] = paused = owner.http.post("/e2b/sandboxes", json=asked, headers=key).json()["sandboxID"]
     headers["X-Access-Token"] = reader.http.get(f"/e2b/sandboxes/{paused}", headers=headers).json()["envdAccessToken"]
@@ -274,5 +280,3 @@ def test_a_read_only_token_changes_nothing_by_other_ways(daemon, owner):
         assert reader.http.get("/e2b/sandbox/files?path=/etc/hostname", headers=headers).is_error
         assert sleeper.info().state == "paused"
         sleeper.destroy()
-    owner.http.delete(f"/api/v1/tokens/{reader.name}").raise_for_status()
-    assert [image.name for image in Images(**owner.connection).list()] == ["their-image", "base"]

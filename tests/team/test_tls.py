@@ -39,7 +39,7 @@ def test_beyond_loopback_there_is_only_tls(own_daemon, world, monkeypatch):
 def test_the_owners_certificate_is_served_and_a_bad_one_is_named(own_daemon, tmp_path):
     (pem := tmp_path / "own.pem").write_text("nonsense")
     daemon = own_daemon(f'[server]\ntls_certificate = "{pem}"\n[pool]\nsize = 0\nspares = 0\n', start=False)
-    assert f"{pem} are not a certificate and its key" in daemon.cli("serve", "--detach").stderr
+    assert f"{pem} is not a certificate and its key" in daemon.cli("serve", "--detach").stderr
     pem.write_text(self_signed(["127.0.0.1"]))
     assert {"name": "certificate", "outcome": "ok"}.items() < daemon.report("health")[-1].items()
     assert httpx.get(

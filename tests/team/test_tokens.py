@@ -98,7 +98,7 @@ def test_the_audit_log_has_each_change_through_each_interface_even_after_a_crash
     other = Member(daemon)
     daemon.restart()
     seen_there = [(each["token"], each["action"]) for each in daemon.report("audit", "--project", other.project)]
-    assert seen_there == [("default/(socket)", "set_project"), ("default/(socket)", "create_token")]
+    assert seen_there == [(None, "set_project"), (None, "create_token")]
     entries = daemon.report("audit", "--token", member.name)
     assert [(each["interface"], each["action"], each["targets"], each["status"]) for each in entries] == [
         ("api", "create_sandbox", [sandbox.id], 201),

@@ -33,4 +33,4 @@ class Auditing:
         what = {"interface": interface, "action": action, "path": path.replace("\0", "\ufffd")}
         self._backlog.audit(entry := who | what | {"targets": targets[:_MOST_TARGETS], "status": status})
         if (other := scope.get("concerns", caller.project)) != caller.project and status < 400:
-            self._backlog.audit(entry | {"project": other, "token": f"{caller.project}/{caller.name}"})
+            self._backlog.audit(entry | {"project": other, "token": caller.name and f"{caller.project}/{caller.name}"})
