@@ -96,11 +96,11 @@ def with_keys(connection: sa.Connection, project: str, keys: list[str]) -> list[
 
 def matching(connection: sa.Connection, project: str, name: str, prefix: str | None) -> list[SandboxRecord]:
     """The newest sandbox called `name`, or else up to two whose ids start with `prefix`."""
-    ours = sandboxes.c.project == project
-    queries = [_NEWEST_FIRST.where(ours, sandboxes.c.name == name).limit(1)]
+    queries = [_NEWEST_FIRST.where(sandboxes.c.project == project, sandboxes.c.name == name).limit(1)]
     if prefix:
         # A range rather than LIKE, so that it uses the index. Ids are hexadecimal.
-        queries.append(sandboxes.select().where(ours, sandboxes.c.id.between(prefix, prefix + "g")).limit(2))
+        starting = sandboxes.c.id.between(prefix, prefix + "g")
+        queries.append(sandboxes.select().where(_of(project), starting).limit(2))
     for query in queries:
         if found := [_record(row) for row in connection.execute(query).mappings()]:
             return found
@@ -117,9 +117,9 @@ def page(
     connection: sa.Connection, project: str, tags: Mapping[str, str], destroyed: bool, cursor: int | None, limit: int
 ) -> tuple[list[SandboxInfo], int | None]:
     """Newest first, and the cursor of the next page."""
-    query = _NEWEST_FIRST.where(sandboxes.c.project == project).limit(limit + 1)
-    if not destroyed:
-        query = query.where(NOT_DESTROYED)
+    live = sa.select(sandboxes.c.number).where(NOT_DESTROYED, _of(project)).correlate(None)
+    query = _NEWEST_FIRST.where(sandboxes.c.project == project if destroyed else sandboxes.c.number.in_(live))
+    query = query.limit(limit + 1)
     if cursor is not None:
         query = query.where(sandboxes.c.number < cursor)
     for key, value in tags.items():
@@ -155,6 +155,11 @@ def history(
     if sandbox:
         query = query.where(events.c.sandbox == sandbox)
     return [Event(*row) for row in connection.execute(query)]
+
+
+def _of(project: str) -> sa.ColumnElement[bool]:
+    """Kept from the project's index. SQLite takes a project to have few rows, and would read all of its past."""
+    return sandboxes.c.project + "" == project
 
 
 def _record(row: sa.RowMapping) -> SandboxRecord:

@@ -91,11 +91,13 @@ def page(
     query = query.where(*(tasks.c.labels[key].as_string() == value for key, value in labels.items()))
     if text:
         query = query.where(sa.or_(*(each.icontains(text, autoescape=True) for each in (tasks.c.id, tasks.c.name))))
-    if states:
-        query = query.where(tasks.c.state.in_(states))
     if cursor is not None:
         query = query.where(tasks.c.number < cursor)
-    rows = connection.execute(query).mappings().all()
+    # Asked for several states at once, SQLite does not use their index.
+    queries = [query.where(tasks.c.state == state) for state in set(states)] or [query]
+    rows = sorted(
+        (row for each in queries for row in connection.execute(each).mappings()), key=lambda row: -row["number"]
+    )
     return [_record(row) for row in rows[:limit]], rows[limit - 1]["number"] if len(rows) > limit else None
 
 
