@@ -142,6 +142,11 @@ def test_a_tree_goes_both_ways_with_its_modes_times_and_links(sandbox, tmp_path)
     assert (back / "deep/er/big").read_bytes() == (source / "deep/er/big").read_bytes()
 
 
+def test_a_file_of_the_kernels_is_downloaded_though_it_has_no_size(sandbox, tmp_path):
+    sandbox.files.download("/proc/version", tmp_path / "version")
+    assert (tmp_path / "version").read_text() == sandbox.run("cat /proc/version").stdout != ""
+
+
 def test_a_single_file_goes_into_a_directory_or_becomes_the_path(sandbox, tmp_path):
     (tmp_path / "one").write_text("1")
     for destination in ("/tmp", "new/", "renamed"):

@@ -154,7 +154,10 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize(
     "examples",
-    [pytest.param(3, marks=pytest.mark.slow), pytest.param(60, marks=[pytest.mark.soak, pytest.mark.timeout(3600)])],
+    [
+        pytest.param(3, marks=[pytest.mark.slow, pytest.mark.timeout(600)]),
+        pytest.param(60, marks=[pytest.mark.soak, pytest.mark.timeout(3600)]),
+    ],
 )
 def test_random_operations_agree_with_the_model(daemon, examples, monkeypatch):
     monkeypatch.setattr(Machine, "daemon", daemon)

@@ -102,7 +102,7 @@ def test_cancelling_in_any_state_leaks_nothing(daemon, forge):
 
 
 def test_hangs_silence_and_stages_have_limits(daemon_with):
-    limits = {"no_output": 0.7, "no_progress": 1.2, "health_check": 0.1, "no_heartbeat": 1, "grace": 0.1}
+    limits = {"no_output": 2, "no_progress": 3, "health_check": 0.1, "no_heartbeat": 2, "grace": 0.1}
     daemon = daemon_with(
         "".join(f"timeouts.{name} = {value * runtime.PACE}\n" for name, value in (limits | {"reach": 1}).items())
     )
@@ -110,9 +110,9 @@ def test_hangs_silence_and_stages_have_limits(daemon_with):
     until_output(unheard, "up")
     (link,) = json.loads(daemon.in_hub("ip", "-json", "link", "show", "type", "veth"))
     daemon.in_hub("ip", "link", "set", link["ifname"], "down")
-    long = 2.5 * runtime.PACE
+    long = 6 * runtime.PACE
     idle, busy = submit(f"sleep {long}"), submit(f"timeout {long} sh -c 'while :; do :; done'; true")
-    talking = submit(f"for i in $(seq 20); do echo; sleep {0.1 * runtime.PACE}; done", lifecycle={"on_hang": "cancel"})
+    talking = submit(f"for i in $(seq 20); do echo; sleep {0.2 * runtime.PACE}; done", lifecycle={"on_hang": "cancel"})
     stuck = submit("echo x >a; sleep 600", lifecycle={"on_hang": "cancel"})
     assert [outcome(task) for task in (idle, busy, talking, stuck)] == [("completed", None)] * 3 + [
         ("cancelled", "hang")
@@ -124,11 +124,15 @@ def test_hangs_silence_and_stages_have_limits(daemon_with):
 
 
 def test_a_full_host_is_waited_for_until_provisioning_is_out_of_time(own_daemon):
-    settings = "[capacity]\nmax_sandboxes = 1\nqueue_timeout = 0.1\n[tasks.timeouts]\nprovisioning = 2\n"
+    limit = min(6 * runtime.PACE, 50)
+    settings = f"[capacity]\nmax_sandboxes = 1\nqueue_timeout = 0.1\n[tasks.timeouts]\nprovisioning = {limit}\n"
     own_daemon(f"[pool]\nsize = 0\nspares = 0\n{settings}")
     first, second = submit(f"echo up; {GATE}"), submit("echo up; sleep 600")
     failed = eventually(lambda: Task.list(state="failed"))[0]
-    assert (failed.last_seen.failure, failed.last_seen.error) == ("timeout", "It was still provisioning after 2s.")
+    assert (failed.last_seen.failure, failed.last_seen.error) == (
+        "timeout",
+        f"It was still provisioning after {limit}s.",
+    )
     waiting = submit("true")
     assert "The host is full" in eventually(lambda: waiting.info().waiting)
     (second if failed.id == first.id else first).cancel()

@@ -11,7 +11,7 @@ from types import NoneType
 
 from pydantic import ValidationError
 
-from ..guest.framing import OFFSET, Kind
+from ..guest.framing import Kind
 from ..images.assembler import Report
 from ..images.build import Build, Step
 from ..images.catalog import Config, Images
@@ -148,6 +148,6 @@ class Builds:
             async for item in output:
                 if isinstance(item, ProcessInfo):
                     return item
-                if item[0] != Kind.BEAT:
-                    await report(decoder.decode(item[1][OFFSET.size :]))
+                if item.kind != Kind.BEAT:
+                    await report(decoder.decode(item.data))
         raise GuestError("The sandbox's agent sent no result.")

@@ -6,12 +6,13 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..guest.framing import OFFSET, Kind
+from ..guest.framing import Kind
 from ..models.code import DEFAULT_CONTEXT, IMAGE, CodeContext, CodeEvent
 from ..models.errors import ConflictError, GuestError, HutchError
 from ..models.requests import RunCode
 from .background import Background
 from .channel import REFUSALS, Arguments, Channel, parse
+from .processes import Piece
 from .sandbox import Sandbox
 from .scripts import running, text_of
 
@@ -105,12 +106,13 @@ async def _ask(
             if kind == Kind.BEAT:
                 yield None
                 continue
-            if len(payload) < OFFSET.size or len(line) > _LONGEST_LINE:
+            if len(line) > _LONGEST_LINE:
                 raise GuestError("The sandbox's code interpreter sent a malformed reply.")
-            (start,), data = OFFSET.unpack_from(payload), payload[OFFSET.size :]
+            piece = Piece(kind, payload)
+            start, data = piece.start, piece.data
             if offset not in (None, start):
                 raise ConflictError("The code wrote more than the sandbox keeps, and some of it has been lost.")
-            offset = start + len(data)
+            offset = piece.end
             if kind == Kind.STDERR:
                 complaint = (complaint + data)[-_KEPT_COMPLAINT:]
                 continue

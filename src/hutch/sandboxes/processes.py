@@ -16,9 +16,33 @@ from ..telemetry.metrics import CREATE
 from .channel import Arguments, Channel, at_once, parse
 from .sandbox import Sandbox
 
-# A frame of output or a beat, and last of all how the process stands.
-Output = AsyncGenerator[tuple[Kind, bytes] | ProcessInfo]
+# Last of all comes how the process stands.
+type Output = AsyncGenerator[Piece | ProcessInfo]
 _INPUT_SECONDS = 600
+
+
+@dataclass(slots=True)
+class Piece:
+    """A frame of output, or a beat, which has no `start`."""
+
+    kind: Kind
+    payload: bytes
+
+    def __post_init__(self) -> None:
+        if self.kind != Kind.BEAT and len(self.payload) < OFFSET.size:
+            raise GuestError("The sandbox's agent sent output without an offset.")
+
+    @property
+    def start(self) -> int:
+        return int(OFFSET.unpack_from(self.payload)[0])
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.payload) - OFFSET.size
+
+    @property
+    def data(self) -> bytes:
+        return self.payload[OFFSET.size :]
 
 
 @dataclass
@@ -105,7 +129,5 @@ async def _output(channel: Channel, call: str, arguments: Arguments) -> Output:
                     CREATE.labels("first_result").observe(time.monotonic() - channel.unused_since)
                     channel.unused_since = None
                 yield info
-            elif kind != Kind.BEAT and len(payload) < OFFSET.size:
-                raise GuestError("The sandbox's agent sent output without an offset.")
             else:
-                yield kind, payload
+                yield Piece(kind, payload)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from types import NoneType
 
-from ..guest.framing import CHUNK, OFFSET, Kind
+from ..guest.framing import CHUNK, Kind
 from ..models.errors import (
     ConflictError,
     DamagedError,
@@ -226,12 +226,11 @@ class Workbench:
                 self.heard_at = time.monotonic()
                 if isinstance(item, ProcessInfo):
                     return item
-                if item[0] != Kind.BEAT:
-                    (start,), data = OFFSET.unpack_from(item[1]), item[1][OFFSET.size :]
-                    if not offset <= start < 1 << 62:
+                if item.kind != Kind.BEAT:
+                    if not offset <= item.start < 1 << 62:
                         raise Lost("its agent went back in a process's output")
-                    offset = start + len(data)
-                    await listener("stdout" if item[0] == Kind.STDOUT else "stderr", data, offset)
+                    offset = item.end
+                    await listener("stdout" if item.kind == Kind.STDOUT else "stderr", item.data, offset)
         raise GuestError("The sandbox's agent sent no result.")
 
 

@@ -11,7 +11,7 @@ from pydantic import Base64Bytes
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...guest.framing import OFFSET, Kind
+from ...guest.framing import Kind
 from ...models.errors import ConflictError, FileError, InvalidError, NotFoundError
 from ...models.fields import YEAR
 from ...models.records import ProcessInfo
@@ -199,14 +199,14 @@ async def _follow(visit: Visit, process: ProcessInfo, offset: int) -> AsyncGener
         async for item in output:
             if isinstance(item, ProcessInfo):
                 yield {"event": {"end": _end(item)}}
-            elif item[0] == Kind.BEAT:
+            elif item.kind == Kind.BEAT:
                 yield {"event": {"keepalive": {}}}
-            elif OFFSET.unpack_from(item[1])[0] != offset:
+            elif item.start != offset:
                 raise ConflictError("The command wrote more than the sandbox keeps, and some of it has been lost.")
             else:
-                offset += len(data := item[1][OFFSET.size :])
-                stream = "pty" if process.pty else "stdout" if item[0] == Kind.STDOUT else "stderr"
-                yield {"event": {"data": {stream: base64.b64encode(data).decode()}}}
+                offset = item.end
+                stream = "pty" if process.pty else "stdout" if item.kind == Kind.STDOUT else "stderr"
+                yield {"event": {"data": {stream: base64.b64encode(item.data).decode()}}}
 
 
 def _end(process: ProcessInfo) -> Reply:

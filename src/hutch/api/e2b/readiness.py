@@ -3,7 +3,7 @@
 import contextlib
 import re
 
-from ...guest.framing import OFFSET, Kind
+from ...guest.framing import Kind
 from ...host.backoff import attempts
 from ...images.assembler import Report
 from ...models.errors import BuildError, ConflictError
@@ -55,6 +55,6 @@ async def _outcome(output: processes.Output) -> tuple[int | None, str]:
         async for item in output:
             if isinstance(item, ProcessInfo):
                 code = item.exit_code
-            elif item[0] != Kind.BEAT:
-                said = (said + item[1][OFFSET.size :])[-_KEPT:]
+            elif item.kind != Kind.BEAT:
+                said = (said + item.data)[-_KEPT:]
     return code, said.decode(errors="replace")

@@ -8,7 +8,7 @@ from mcp.server.mcpserver import Context
 from mcp.types import ImageContent, TextContent
 from pydantic import Field
 
-from ...guest.framing import OFFSET, Kind
+from ...guest.framing import Kind
 from ...models.code import DEFAULT_CONTEXT
 from ...models.errors import HutchError
 from ...models.records import ProcessInfo
@@ -91,11 +91,10 @@ async def _report(output: processes.Output) -> str:
         async for item in output:
             if isinstance(item, ProcessInfo):
                 ending = _ending(item)
-            elif item[0] in decoders:
-                (start,), data = OFFSET.unpack_from(item[1]), item[1][OFFSET.size :]
-                text.add(f"\n[... {start - offset} bytes were cut here ...]\n" * (start > offset))
-                text.add(decoders[item[0]].decode(data))
-                offset = start + len(data)
+            elif item.kind in decoders:
+                text.add(f"\n[... {item.start - offset} bytes were cut here ...]\n" * (item.start > offset))
+                text.add(decoders[item.kind].decode(item.data))
+                offset = item.end
     return lines(text, ending)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from ...guest.framing import BEAT_SECONDS, MEDIA_TYPE, OFFSET, Kind, frame
+from ...guest.framing import BEAT_SECONDS, MEDIA_TYPE, Kind, frame
 from ...models.fields import ClientId
 from ...models.records import InputPosition, ProcessInfo, to_json
 from ...models.requests import SendSignal, StartProcess, TerminalSize
@@ -118,7 +118,11 @@ async def _as_frames(output: processes.Output, connected: AbstractContextManager
     with connected:
         async with aclosing(output):
             async for item in output:
-                yield frame(Kind.RESULT, to_json(item)) if isinstance(item, ProcessInfo) else frame(*item)
+                yield (
+                    frame(Kind.RESULT, to_json(item))
+                    if isinstance(item, ProcessInfo)
+                    else frame(item.kind, item.payload)
+                )
 
 
 async def _as_json(output: processes.Output) -> AsyncGenerator[bytes]:
@@ -129,7 +133,7 @@ async def _as_json(output: processes.Output) -> AsyncGenerator[bytes]:
             if isinstance(item, ProcessInfo):
                 stdout, stderr = (data.decode(errors="replace") for data in streams.values())
                 yield to_json(Execution(**vars(item), stdout=stdout, stderr=stderr, truncated=kept < item.output_size))
-            elif item[0] in streams:
-                data = item[1][OFFSET.size :][: _JSON_OUTPUT - kept]
-                streams[item[0]] += data
+            elif item.kind in streams:
+                data = item.data[: _JSON_OUTPUT - kept]
+                streams[item.kind] += data
                 kept += len(data)

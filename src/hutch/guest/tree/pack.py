@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from ..framing import CHUNK
 from . import DIRECTORY, ENTRY, FILE, HARDLINK, LEAVE, SKIPPED, SYMLINK, Tally
 
-_BATCH = 1 << 17
+_BATCH, _MOST_UNMEASURED = 1 << 17, 8 << 20
 # Non-blocking, in case a file turns into a pipe just before it is opened.
 _READ = os.O_RDONLY | os.O_NONBLOCK
 
@@ -62,6 +62,9 @@ class _Packer:
                 yield ENTRY.pack(LEAVE, 0, 0, 0, 0)
             elif first := self._earlier_name(status, parts):
                 yield _entry(HARDLINK, name, status, len(first)) + first
+            elif not parts and not status.st_size:  # The kernel's files claim to be empty.
+                content = self._unmeasured(fd)
+                yield _entry(FILE, name, status, len(content)) + content
             else:
                 yield _entry(FILE, name, status, status.st_size)
                 yield from self._content(fd, status.st_size, parts)
@@ -98,6 +101,14 @@ class _Packer:
             remaining -= len(data)
             self._tally.bytes += len(data)
             yield data
+
+    def _unmeasured(self, fd: int) -> bytes:
+        with open(fd, "rb", closefd=False) as file:
+            content = file.read(_MOST_UNMEASURED + 1) or b""
+        if len(content) > _MOST_UNMEASURED:
+            raise OSError(errno.EFBIG, "The file has no size, and is too long to be measured", self._path(()))
+        self._tally.bytes += len(content)
+        return content
 
     def _earlier_name(self, status: os.stat_result, parts: tuple[bytes, ...]) -> bytes | None:
         if status.st_nlink < 2:
