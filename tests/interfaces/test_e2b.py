@@ -60,7 +60,7 @@ def test_a_terminal(box):
     assert (terminal.wait(on_pty=screen.extend).exit_code, b"30 100" in screen) == (0, True)
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_sudo_is_for_the_default_user_of_these_sandboxes_alone(box):
     script = """
     echo in | sudo tee /etc/made; stat -c %U /etc/made

@@ -49,7 +49,7 @@ def paused_with_a_trap(code, moment="wake"):
     return sandbox
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_creates_and_forks_map_one_file_and_have_a_disk_each(daemon):
     def inodes(sandboxes, name):
         machines = [daemon.manifest_of(each)["link"]["interface"][1:] for each in sandboxes]
@@ -91,7 +91,7 @@ def test_damage_to_one_snapshot_is_not_handed_on_to_the_next(daemon, sandbox):
     assert remember(sandbox.snapshot().fork()[0]) == (["kept"],) * 2
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_no_copy_runs_before_it_has_the_time_and_entropy_of_its_own(sandbox):
     next(sandbox.start(["python3", "-c", DRAW]).output())
     snapshot = sandbox.snapshot()

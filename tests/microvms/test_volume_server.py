@@ -42,7 +42,7 @@ def sandbox(daemon):
     return Sandbox.create(volumes={"/data": "kept"})
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_programs_cannot_tell_a_volume_from_the_disk(sandbox):
     on_disk, on_volume = (sandbox.run(WORK, cwd=directory, user="user") for directory in ("/tmp", "/data"))
     assert (on_volume.exit_code, on_volume.stderr) == (0, on_disk.stderr)

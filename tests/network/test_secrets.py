@@ -52,7 +52,7 @@ def last(world, header="authorization"):
     return world.site.requests[-1][header]
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_the_server_gets_the_value_and_the_guest_never_does(world, keyed):
     assert keyed.run("echo $KEY").stdout.strip() == Secrets().get("KEY").placeholder
     reply = shell(keyed, f'curl -si {API}/mirror -H "Authorization: Bearer $KEY" -H "x-api-key: $KEY"')

@@ -102,7 +102,7 @@ def test_sandboxes_cannot_fill_the_hosts_disk(small_host_disk, own_daemon):
 
 @pytest.mark.parametrize("user", ["root", "user"])
 @pytest.mark.slow
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_the_process_limit_holds(daemon, user):
     sandbox = Sandbox.create(processes=40)
     program = """

@@ -106,7 +106,7 @@ def test_a_tree_in_both_directions(sandbox, disturbing, tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == files
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_a_terminal(daemon, sandbox, disturbing):
     screen = Screen(daemon, "shell", sandbox.id)
     screen.shows("#")

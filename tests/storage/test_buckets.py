@@ -135,7 +135,7 @@ def test_a_listing_of_more_than_a_thousand(daemon, s3):
     assert succeed(mounted("many"), "ls /bucket").split() == [f"{number:04}" for number in range(1100)]
 
 
-@pytest.mark.sample
+@pytest.mark.qemu_sample
 def test_the_host_holds_the_guest_to_what_was_mounted(daemon, s3, sandbox):
     s3.put("shared/a", b"public")
     s3.put("private/a", b"private")

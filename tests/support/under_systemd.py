@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from hutch import Sandbox
+from hutch.home import cache_directory
 
 from . import runtime
 from .daemon import HUTCH, eventually
@@ -41,7 +42,8 @@ def main():
         (ROOT / "deploy/hutch.service").read_text().replace("/usr/local/bin/hutch", HUTCH)
     )
     (UNITS / "hutch.service.d").mkdir()
-    (UNITS / "hutch.service.d/bare.conf").write_text(f"{BARE}[Service]\nStandardOutput=append:{HOME}/daemon.log\n")
+    service = f"[Service]\nStandardOutput=append:{HOME}/daemon.log\nEnvironment=HUTCH_CACHE={cache_directory()}\n"
+    (UNITS / "hutch.service.d/bare.conf").write_text(BARE + service)
     (UNITS / "bare.target").write_text("[Unit]\nDefaultDependencies=no\nWants=hutch.service\n")
     with booted() as inside:
         start_keeper(sandbox := Sandbox.create())
