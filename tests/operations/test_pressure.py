@@ -51,9 +51,9 @@ def test_each_level_acts_and_recovers_on_a_disk_that_fills(tmp_path, own_daemon,
         assert (outcome(submit("true")), failing(daemon), step.exists()) == (("completed", None), [], True)
         fill(0.953, "critical")
         eventually(lambda: not Pools().list()[0].ready and not step.exists())
-        fill(0.957, "critical")  # Again, as what it has just given up may have made room.
+        fill(0.954, "critical")  # Again, as what it has just given up may have made room.
         for new in (Sandbox.create, sandbox.fork, lambda: submit("true"), lambda: Volumes().create("v", "16M")):
-            with pytest.raises(HostFullError, match=r"storage is 9[56]% full"):
+            with pytest.raises(HostFullError, match="storage is 95% full"):
                 new()
         assert (failing(daemon), failing(daemon, "healthz"), daemon.cli("health").returncode) == (["storage"], [], 1)
         fill(0.965, "emergency")
